@@ -1,0 +1,68 @@
+"""What the benchmarks share: running a command while watching its memory, and naming the hardware."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+MAIN = [sys.executable, str(ROOT / "main.py")]
+sys.path.insert(0, str(ROOT))
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly asks its server for the latest version
+
+
+@dataclass(frozen=True)
+class Measured:
+    output: str
+    seconds: float
+    memory: list[tuple[float, float]]  # (seconds, megabytes)
+
+    @property
+    def peak_mb(self) -> float:
+        return max(megabytes for _, megabytes in self.memory)
+
+
+def tree_megabytes(pid: int) -> float:
+    """Proportional set size of a process and its descendants, so that a shared page counts once."""
+    total = 0
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                info = process.memory_full_info()
+                total += getattr(info, "pss", info.rss)
+    return total / 1e6
+
+
+def run(*command: object, every: float = 2.0) -> Measured:
+    """Run a command to its end, sampling the memory of all its processes."""
+    started, memory = time.perf_counter(), []
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=subprocess.STDOUT)
+        while process.poll() is None:
+            memory.append((time.perf_counter() - started, tree_megabytes(process.pid)))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(every)
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{text}")
+    return Measured(text, time.perf_counter() - started, memory)
+
+
+def hardware() -> str:
+    import torch
+
+    name = platform.processor()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
+    return f"{gpu}{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
