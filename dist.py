@@ -1,0 +1,293 @@
+"""The only file that touches torch.distributed. Every function also works in one plain process."""
+
+import os
+
+_LAUNCHER = os.getppid()  # noted before the slow imports, during which the launcher may die
+
+import contextlib
+import inspect
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as td
+from torch import Tensor, nn
+
+from configs.errors import UserError
+
+T = TypeVar("T")
+ROLL_CALL_SECONDS = 3.0
+GRACE_SECONDS = 30.0
+
+_device = torch.device("cpu")
+_store: Any = None
+_host_group: Any = None  # gloo beside NCCL, so that ranks can agree on things without waiting for their GPUs
+_hosts: list[str] = []
+
+
+class PeerError(Exception):
+    """Another rank died, hung or cannot be reached."""
+
+
+def initialize(timeout: float = 600.0) -> None:
+    """Join the ranks that torchrun started: NCCL on GPUs, gloo on CPUs."""
+    global _device, _store, _host_group, _hosts
+    if torch.cuda.is_available():
+        if get_local_world_size() > torch.cuda.device_count():
+            raise UserError(
+                f"{get_local_world_size()} ranks were started on a node with {torch.cuda.device_count()} GPUs. "
+                "Lower --nproc_per_node, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+            )
+        _device = torch.device("cuda", get_local_rank())
+        torch.cuda.set_device(_device)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_follow_launcher, daemon=True).start()
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or td.is_initialized():
+        return
+    wait = timedelta(seconds=timeout)
+    store, rank, world_size = next(td.rendezvous("env://", timeout=max(wait, timedelta(seconds=60))))
+    # torchrun's store outlives a restart, and gloo would meet the dead attempt's addresses in it.
+    _store = td.PrefixStore(f"diptych/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if _device.type == "cuda":  # NCCL's watchdog aborts the process, so gloo gets to time out, and explain, first
+        td.init_process_group("nccl", store=_store, rank=rank, world_size=world_size, timeout=2 * wait)
+        _host_group = td.new_group(backend="gloo", timeout=wait)
+    else:
+        td.init_process_group("gloo", store=_store, rank=rank, world_size=world_size, timeout=wait)
+    _hosts = gather_object(socket.gethostname())
+
+
+def finalize() -> None:
+    if td.is_initialized():
+        td.destroy_process_group()
+
+
+def _follow_launcher() -> None:
+    """Ranks outlive a killed torchrun. Stop as it would have made them, so that they let go of the run folder."""
+    while os.getppid() == _LAUNCHER:
+        time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)
+    os._exit(1)
+
+
+def get_rank() -> int:
+    return td.get_rank() if td.is_initialized() else 0
+
+
+def get_world_size() -> int:
+    return td.get_world_size() if td.is_initialized() else 1
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
+def get_local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def is_master() -> bool:
+    return get_rank() == 0
+
+
+def is_local_master() -> bool:
+    return get_local_rank() == 0
+
+
+def get_device() -> torch.device:
+    return _device
+
+
+def _group(tensor: Tensor) -> Any:
+    return None if tensor.is_cuda else _host_group
+
+
+def barrier() -> None:
+    allreduce(torch.zeros(1))
+
+
+def allreduce(tensor: Tensor) -> Tensor:
+    """Sum over ranks, in place."""
+    if get_world_size() == 1:
+        return tensor
+    dense = tensor.int() if tensor.dtype == torch.int16 else tensor.contiguous()  # gloo can do neither
+    td.all_reduce(dense, group=_group(dense))
+    return tensor if dense is tensor else tensor.copy_(dense)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Moving bytes makes every dtype and memory layout travel alike."""
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def broadcast(tensor: Tensor, source: int = 0) -> Tensor:
+    if get_world_size() > 1:
+        payload = _as_bytes(tensor)
+        td.broadcast(payload, source, group=_group(tensor))
+        tensor.detach().copy_(payload.view(tensor.dtype).view(tensor.shape))
+    return tensor
+
+
+def broadcast_object(value: T, source: int = 0) -> T:
+    box = [value]
+    if get_world_size() > 1:
+        td.broadcast_object_list(box, source, group=_host_group)
+    return box[0]
+
+
+def gather_object(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    values = [value] * get_world_size()
+    if len(values) > 1:
+        td.all_gather_object(values, value, group=_host_group)
+    return values
+
+
+def together(work: Callable[[], T]) -> T:
+    """Do `work` on each rank. A UserError on any of them is raised on all, so that none is left waiting."""
+    try:
+        result, message = work(), None
+    except UserError as error:
+        message = str(error)
+    if messages := [text for text in gather_object(message) if text is not None]:
+        raise UserError(messages[0])
+    return result
+
+
+def on_master(work: Callable[[], T]) -> T:
+    """Do `work` on the master; every rank gets its result or its UserError."""
+    result: Any = together(lambda: work() if is_master() else None)
+    return broadcast_object(result)
+
+
+def concat_all_gather(tensor: Tensor) -> Tensor:
+    """Every rank's tensor, all of one shape, joined along the first axis. Carries no gradient."""
+    if get_world_size() == 1:
+        return tensor.detach()
+    payload = _as_bytes(tensor)
+    joined = payload.new_empty(get_world_size(), len(payload))
+    td.all_gather(list(joined.unbind()), payload, group=_group(tensor))
+    return joined.view(-1).view(tensor.dtype).view(-1, *tensor.shape[1:])
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return concat_all_gather(tensor).clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return allreduce(grad.clone(memory_format=torch.contiguous_format)).chunk(get_world_size())[get_rank()]
+
+
+def concat_all_gather_with_grad(tensor: Tensor) -> Tensor:
+    """As `concat_all_gather`; each rank gets back the sum of all ranks' gradients for its rows."""
+    return _Gather.apply(tensor) if get_world_size() > 1 else tensor
+
+
+def gather_for_metrics(data: Any) -> Any:
+    """Join tensors, lists, and dicts of them in rank order. Ranks may hold different numbers of samples, or none."""
+    if isinstance(data, dict):
+        return {key: gather_for_metrics(data[key]) for key in data}
+    if get_world_size() == 1:
+        return data
+    if isinstance(data, Tensor):
+        parts = gather_object(data.detach().to("cpu", copy=True))
+        return torch.cat([part for part in parts if len(part)] or parts[:1]).to(data.device)
+    return [item for part in gather_object(list(data)) for item in part]
+
+
+class _Permute(torch.autograd.Function):
+    """Row i of the global batch becomes the old row `order[i]`. A rank receives only the rows that it needs."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor) -> Tensor:
+        ctx.order = order
+        count, rank, world_size = len(rows), get_rank(), get_world_size()
+
+        def pick(tensor: Tensor, indices: Tensor) -> Tensor:
+            return tensor[indices.to(tensor.device, non_blocking=True)]
+
+        if world_size == 1:
+            return pick(rows, order)
+        wanted = order.view(world_size, count)
+        mine = wanted // count == rank
+        senders = wanted[rank] // count
+        outgoing = _as_bytes(pick(rows, wanted[mine] % count)).view(count, -1)
+        incoming = torch.empty_like(outgoing)
+        sizes = senders.bincount(minlength=world_size).tolist()
+        td.all_to_all_single(incoming, outgoing, sizes, mine.sum(1).tolist(), group=_group(rows))
+        shuffled = pick(incoming.view(rows.dtype).view(rows.shape), senders.argsort(stable=True).argsort())
+        return torch.empty_like(rows).copy_(shuffled)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Permute.apply(grad, ctx.order.argsort()), None
+
+
+class BatchShuffleDDP:
+    """One permutation of the global batch, the same on every rank, and its inverse. Both carry gradients."""
+
+    @staticmethod
+    def shuffle(rows: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        order = torch.randperm(len(rows) * get_world_size(), generator=torch.Generator().manual_seed(seed))
+        return _Permute.apply(rows, order), order
+
+    @staticmethod
+    def unshuffle(rows: Tensor, order: Tensor) -> Tensor:
+        return _Permute.apply(rows, order.argsort())
+
+
+def _average_in_rank_order(state: None, bucket: td.GradBucket) -> torch.futures.Future[Tensor]:
+    """DDP lays its buckets out anew after a launch's first step, and a ring adds in an order that depends on the
+    layout. Among three or more ranks that would give a resumed run other bits."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(get_world_size())]
+
+    def average(done: torch.futures.Future[Any]) -> Tensor:
+        done.wait()
+        return sum(parts[1:], parts[0]) / len(parts)
+
+    return td.all_gather(parts, bucket.buffer(), async_op=True).get_future().then(average)
+
+
+def data_parallel(module: nn.Module) -> nn.Module:
+    """DDP, without its buffer broadcasts: every rank computes the same buffers."""
+    if get_world_size() == 1:
+        return module
+    wrapper = nn.parallel.DistributedDataParallel
+    renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    wrapped = wrapper(module, gradient_as_bucket_view=True, **options)
+    if _device.type == "cpu" and get_world_size() > 2:
+        wrapped.register_comm_hook(None, _average_in_rank_order)
+    return wrapped
+
+
+@contextlib.contextmanager
+def naming_lost_peers() -> Iterator[None]:
+    """Turn a failed collective into a PeerError that names the ranks which do not answer a roll call."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, td.DistError) or any(word in str(error).lower() for word in ("gloo", "nccl"))):
+            raise
+        verdict = [f"the node of rank 0 ({os.environ.get('MASTER_ADDR')}) cannot be reached"]
+        caller = threading.Thread(target=_roll_call, args=(verdict,), daemon=True)  # the store may hang too
+        caller.start()
+        caller.join(2 * ROLL_CALL_SECONDS)
+        cause = str(error).splitlines()[0].rpartition("] ")[2][:160]
+        raise PeerError(f"Lost contact: {verdict[-1]} ({cause}). Run the same command again to continue.") from error
+
+
+def _roll_call(verdict: list[str]) -> None:
+    with contextlib.suppress(RuntimeError, AttributeError):
+        _store.set(f"alive/{get_rank()}", "1")
+        time.sleep(ROLL_CALL_SECONDS)
+        silent = [rank for rank in range(get_world_size()) if not _store.check([f"alive/{rank}"])]
+        names = ", ".join(f"rank {rank}" + (f" on {_hosts[rank]}" if _hosts else "") for rank in silent)
+        verdict.append(f"{names} is dead, stuck or cut off" if silent else "all ranks are alive, but their link failed")

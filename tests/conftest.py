@@ -1,0 +1,166 @@
+"""Real processes for the tests. They fork from a server that has done the slow imports once."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parents[1]
+os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly asks its server for the latest version
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # for the fork server's imports
+if not os.environ.get("DIPTYCH_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+torch.set_num_threads(1)
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(
+    ["conftest", "timm", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure", "main"]
+)
+TINY = ("--model", "ws_mini4", "--input_size", 16, "--bs", 8, "--bn_group_size", 2, "--log_every", 1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@dataclass
+class Result:
+    code: int
+    output: str  # stdout and stderr of all ranks
+
+
+def _rank(target, args, environment, output):
+    os.environ.clear()
+    os.environ.update(environment)
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.exit(target(*args))
+
+
+class Launch:
+    """`target(*args)` on some ranks, with the environment that torchrun gives them."""
+
+    def __init__(self, target, args, ranks=1):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
+        self.processes = []
+        for rank in range(ranks):
+            group = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            group |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "OMP_NUM_THREADS": 1}
+            environment = dict(os.environ) | {name: str(value) for name, value in group.items()}
+            self.processes.append(FORK.Process(target=_rank, args=(target, args, environment, self.log.name)))
+            self.processes[-1].start()
+
+    def wait(self, seconds=180):
+        deadline = time.monotonic() + seconds
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = [process for process in self.processes if process.is_alive()]
+        for process in hung:
+            process.kill()
+        with self.log:
+            output = self.log.read()
+        assert not hung, f"a rank hung:\n{output}"
+        return Result(next((process.exitcode for process in self.processes if process.exitcode), 0), output)
+
+
+def _main(argv, before=None):
+    import main
+
+    if before:
+        before()
+    return main.main(argv)
+
+
+def start_main(*args, ranks=1, before=None):
+    """`before` is a module-level function that each rank calls first, to plant a fault."""
+    return Launch(_main, ([str(arg) for arg in args], before), ranks)
+
+
+def run_main(*args, ranks=1, check=True, before=None):
+    result = start_main(*args, ranks=ranks, before=before).wait()
+    assert not check or result.code == 0, result.output
+    return result
+
+
+def refused(*args, **options):
+    """The output of a command that must fail cleanly."""
+    result = run_main(*args, check=False, **options)
+    assert result.code != 0 and "Traceback" not in result.output, result.output
+    return result.output
+
+
+def _call(function, args, folder):
+    import dist
+
+    dist.initialize(timeout=120)
+    Path(folder, str(dist.get_rank())).write_bytes(pickle.dumps(function(*args)))
+    dist.barrier()
+    dist.finalize()
+
+
+def run_ranks(function, ranks, *args):
+    """Call a module-level function on each of `ranks` joined processes, and return their results."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = Launch(_call, (function, args, folder), ranks).wait()
+        assert result.code == 0, result.output
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(ranks)]
+
+
+def make_images(folder, count=12, size=16, classes=("a", "b"), seed=0):
+    """`count` noisy PNGs for each class, which differ in the direction of their stripes. No classes: a flat folder."""
+    rng = np.random.default_rng(seed)
+    y, x = np.mgrid[:size, :size]
+    for label, name in enumerate(classes or [""]):
+        Path(folder, name).mkdir(parents=True, exist_ok=True)
+        angle = np.pi * label / max(1, len(classes or ()))
+        for i in range(count):
+            stripes = np.sin(1.2 * (x * np.cos(angle) + y * np.sin(angle)) + rng.uniform(0, 6.28))
+            pixels = 70 * stripes[..., None] + rng.uniform(90, 165, 3) + rng.normal(0, 12, (size, size, 3))
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(Path(folder, name, f"{i:03}.png"))
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """44 training and 12 validation images in two classes."""
+    folder = tmp_path_factory.mktemp("images")
+    make_images(folder / "train", 22)
+    make_images(folder / "val", 6, seed=1)
+    return folder
+
+
+def rows(run, key="loss"):
+    """The rows of a run's metrics.jsonl that have `key`."""
+    return [row for line in Path(run, "metrics.jsonl").read_text().splitlines() if key in (row := json.loads(line))]
+
+
+def losses(run):
+    return [(row["step"], row["loss"]) for row in rows(run)]
+
+
+def checkpoint(run):
+    return torch.load(Path(run, "checkpoint.pth"), weights_only=True)
+
+
+def assert_same_run(first, second, tolerance=0.0):
+    """The same logged losses, weights, statistics and optimizer state; with no tolerance, the same bits."""
+    assert losses(first), "nothing was logged"
+    np.testing.assert_allclose(losses(first), losses(second), rtol=0, atol=tolerance)
+    one, other = checkpoint(first), checkpoint(second)
+    torch.testing.assert_close(one["module"], other["module"], rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(one["optimizer"]["state"], other["optimizer"]["state"], rtol=tolerance, atol=tolerance)

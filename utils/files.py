@@ -1,0 +1,66 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from configs.errors import UserError
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def atomic_write(path: str | Path, previous: Path | None = None) -> Iterator[BinaryIO]:
+    """Write beside `path`, sync, then take its name. What had that name moves to `previous`, if given."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if previous and path.exists():
+            _keep_as(path, previous)
+        os.replace(partial, path)
+        _sync_folder(path.parent)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save hides a failed write
+        if not isinstance(cause, OSError):
+            raise
+        raise write_error(path, cause) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_error(path: str | Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
+        "Free some space or choose a folder that can be written, then run the command again."
+    )
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear what a killed writer left."""
+    for path in folder.glob(f".*{PARTIAL}"):
+        path.unlink()
+
+
+def _keep_as(path: Path, other: Path) -> None:
+    """By a hard link where the file system has them, so that `path` never goes missing."""
+    other.unlink(missing_ok=True)
+    try:
+        os.link(path, other)
+    except OSError:
+        os.replace(path, other)
+
+
+def _sync_folder(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,98 @@
+"""Choices that follow from the machine: precision, threads, workers, kernels."""
+
+import contextlib
+import ctypes
+import math
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+import dist
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def cores_per_rank() -> int:
+    return max(1, usable_cores() // dist.get_local_world_size())
+
+
+def fit_workers(device: torch.device) -> int:
+    """A GPU needs every core to feed it. On a few CPU cores, workers would only take turns with the model's threads."""
+    cores = cores_per_rank()
+    return min(16, max(1, cores - 1)) if device.type == "cuda" else min(8, cores // 4)
+
+
+def configure(deterministic: bool = False) -> None:
+    """Threads depend on cores and ranks alone, never on workers, because their number changes a sum's rounding."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    set_by_torchrun = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ and dist.get_local_world_size() > 1
+    if dist.get_device().type == "cpu":
+        torch.set_num_threads(int(asked) if asked.isdecimal() and int(asked) and not set_by_torchrun else _threads())
+        _keep_freed_memory()
+        return
+    torch.set_num_threads(1)
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _threads() -> int:
+    physical = psutil.cpu_count(logical=False) or usable_cores()  # a second thread on a core slows matrix products
+    return max(1, min(usable_cores(), physical) // dist.get_local_world_size())
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, so every step would fault all its activations in again."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
+            mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
+
+
+def has_native_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    with contextlib.suppress(OSError):
+        return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
+
+
+def pick_precision(requested: str, device: torch.device) -> str:
+    if requested != "auto":
+        return requested
+    if has_native_bf16(device):
+        return "bf16"
+    return "fp16" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> torch.autocast:
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, dtype, enabled=precision in ("bf16", "fp16"))
+
+
+def weight_dtype(precision: str) -> torch.dtype:
+    return torch.float64 if precision == "fp64" else torch.float32
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 1e6
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e6
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
