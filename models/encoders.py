@@ -1,0 +1,154 @@
+"""Headless backbones by name."""
+
+import re
+from functools import partial
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from timm.models.resnet import BasicBlock, downsample_conv
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from configs.errors import UserError, suggest
+from models.layers import Conv2d
+
+RESNET = re.compile(r"(?P<ws>ws_)?(?P<base>resnet(?:18|34|50|101|152))(?P<gn>_gn)?")
+MINI = re.compile(r"(?P<ws>ws_)?mini(?P<width>[1-9]\d*)")
+OWN_NAMES = [f"{ws}resnet{n}{gn}" for ws in ("ws_", "") for n in (18, 34, 50, 101, 152) for gn in ("", "_gn")]
+
+
+class MiniResNet(nn.Module):
+    """Three stages of one block each behind a 3x3 stem: the most accuracy a minute on small images and a CPU."""
+
+    def __init__(self, width: int, channels: int, stem: str, drop_path: float) -> None:
+        super().__init__()
+        self.conv1 = nn.Conv2d(channels, width, 3, 1 if stem == "small" else 2, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(width)
+        self.act1 = nn.ReLU(inplace=True)
+
+        def stage(before: int, after: int) -> nn.Sequential:
+            stride = after // before
+            shortcut = downsample_conv(before, after, 1, stride) if stride > 1 else None
+            drop: Any = timm.layers.DropPath(drop_path) if drop_path else None
+            return nn.Sequential(BasicBlock(before, after, stride, shortcut, drop_path=drop))
+
+        self.layer1, self.layer2, self.layer3 = (
+            stage(width, width),
+            stage(width, 2 * width),
+            stage(2 * width, 4 * width),
+        )
+        self.grad_checkpointing = False
+
+    def set_grad_checkpointing(self, enable: bool = True) -> None:
+        self.grad_checkpointing = enable
+
+    def forward(self, images_bchw: Tensor) -> Tensor:
+        x = self.act1(self.bn1(self.conv1(images_bchw)))
+        for layer in (self.layer1, self.layer2, self.layer3):
+            x = checkpoint(layer, x, use_reentrant=False) if self.grad_checkpointing else layer(x)
+        return x.mean((2, 3))
+
+
+def get_encoder(
+    name: str,
+    *,
+    channels: int = 3,
+    stem: str = "standard",
+    input_size: tuple[int, int] | None = None,
+    drop_path: float = 0.0,
+) -> nn.Module:
+    """The backbone itself, so its keys are timm's or torchvision's. It maps images to `feature_width` numbers."""
+    encoder: Any
+    if own := RESNET.fullmatch(name):
+        norm = partial(_group_norm, 32) if own["gn"] else nn.BatchNorm2d
+        encoder = timm.create_model(
+            own["base"], num_classes=0, in_chans=channels, norm_layer=norm, drop_path_rate=drop_path
+        )
+        if stem == "small":
+            encoder.conv1, encoder.maxpool = nn.Conv2d(channels, 64, 3, 1, 1, bias=False), nn.Identity()
+        width = encoder.num_features
+    elif own := MINI.fullmatch(name):
+        encoder, width = MiniResNet(int(own["width"]), channels, stem, drop_path), 4 * int(own["width"])
+    else:
+        if stem != "standard":
+            raise UserError(f"--stem small is for the ResNets and the minis, not for {name}. Leave it out.")
+        encoder = _from_library(name, channels, input_size, drop_path)
+        width = _probe_width(encoder, name, channels, input_size or (224, 224))
+    if own:
+        for path, layer in list(encoder.named_modules()):
+            if type(layer) is nn.Conv2d:
+                encoder.set_submodule(path, Conv2d.adopt(layer, standardize=bool(own["ws"])))
+    encoder.feature_width = width
+    return encoder
+
+
+def _group_norm(groups: int, width: int, **placement: Any) -> nn.GroupNorm:
+    return nn.GroupNorm(groups, width, **placement)
+
+
+def _from_library(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
+    torchvision_names = torchvision.models.list_models(torchvision.models)
+    if timm.is_model(bare := name.removeprefix("timm:")):
+        return _from_timm(bare, channels, input_size, drop_path)
+    if (bare := name.removeprefix("torchvision:")) in torchvision_names:
+        return _from_torchvision(bare, channels, input_size, drop_path)
+    raise UserError(
+        f"There is no model '{name}'. {suggest(name, [*OWN_NAMES, *timm.list_models(), *torchvision_names])}"
+    )
+
+
+def _from_timm(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
+    options: dict[str, Any] = {"num_classes": 0, "in_chans": channels} | (
+        {"drop_path_rate": drop_path} if drop_path else {}
+    )
+    # Transformers are built for a size, and some can take others too (multi-crop); convolutional models take neither.
+    sized = [{"img_size": input_size, "dynamic_img_size": True}, {"img_size": input_size}] if input_size else []
+    for extra in [*sized, {}]:
+        try:
+            return timm.create_model(name, **options, **extra)
+        except TypeError as error:
+            reason = str(error)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            reason = str(error)
+            break
+    raise UserError(f"timm cannot build {name} with these settings ({reason}). Check --input_size and --dp.")
+
+
+def _from_torchvision(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
+    options: dict[str, Any] = {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    elif name.startswith("vit_") and input_size:
+        options = {"image_size": input_size[0]}
+    try:
+        model = torchvision.models.get_model(
+            name, **options, **({"stochastic_depth_prob": drop_path} if drop_path else {})
+        )
+    except (TypeError, AssertionError) as error:
+        raise UserError(
+            f"torchvision cannot build {name} with these settings ({error}). Check --dp and --input_size."
+        ) from None
+    if channels != 3:
+        path, first = next((path, m) for path, m in model.named_modules() if isinstance(m, nn.Conv2d))
+        shape: Any = (first.kernel_size, first.stride, first.padding)
+        model.set_submodule(path, nn.Conv2d(channels, first.out_channels, *shape, bias=first.bias is not None))
+    if name.startswith("squeezenet"):  # its classifier is a convolution, and holds the pooling
+        model.classifier = nn.AdaptiveAvgPool2d(1)
+    else:
+        model.set_submodule([path for path, m in model.named_modules() if isinstance(m, nn.Linear)][-1], nn.Identity())
+    return model
+
+
+@torch.no_grad()
+def _probe_width(encoder: nn.Module, name: str, channels: int, size: tuple[int, int]) -> int:
+    try:
+        return int(encoder.eval()(torch.zeros(1, channels, *size)).shape[1])
+    except (AssertionError, RuntimeError, ValueError) as error:
+        reason = str(error).splitlines()[0] if str(error) else type(error).__name__
+        raise UserError(
+            f"{name} cannot take {size[0]}x{size[1]} images ({reason}). Set another --input_size."
+        ) from None
+    finally:
+        encoder.train()

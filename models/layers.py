@@ -1,0 +1,89 @@
+"""Convolutions and linear maps with optional weight standardization."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+EPS = 1e-5
+
+
+class _Moments(torch.autograd.Function):
+    """Each output channel's mean and unbiased deviation: two reads forward, one write backward.
+
+    `torch.std_mean` and its gradient cost several times that, which shows when weights outweigh activations.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        rows = weight.movedim(1, -1) if not weight.is_contiguous() else weight  # channels-last flattens without a copy
+        rows = rows.flatten(1)
+        count, shape = rows.shape[1], (-1,) + (1,) * (weight.ndim - 1)
+        mean = rows.mean(1)
+        squares = torch.linalg.vector_norm(rows, dim=1).square() - count * mean.square()
+        mean, std = mean.view(shape), (squares / max(count - 1, 1)).clamp_min(1e-24).sqrt().view(shape)
+        ctx.save_for_backward(weight, mean, std)
+        return mean, std
+
+    @staticmethod
+    def backward(ctx: Any, grad_mean: Tensor, grad_std: Tensor) -> Tensor:
+        weight, mean, std = ctx.saved_tensors
+        count = weight[0].numel()
+        slope = grad_std / (max(count - 1, 1) * std)
+        return (weight * slope).add_(grad_mean / count - slope * mean)
+
+
+def standardized(weight: Tensor, part: Tensor | None = None) -> Tensor:
+    """`(w - mean) / (std + 1e-5)` for each output channel of `weight`, or for just a `part` of its taps."""
+    mean, std = _Moments.apply(weight)
+    return ((weight if part is None else part) - mean) * (std + EPS).reciprocal()
+
+
+class Linear(nn.Linear):
+    """A linear map with standardized weights."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, standardized(self.weight), self.bias)
+
+
+class Conv2d(nn.Conv2d):
+    """A convolution that can standardize its weights, and that skips taps which only ever meet padding."""
+
+    standardize = False
+
+    @classmethod
+    def adopt(cls, conv: nn.Conv2d, standardize: bool) -> "Conv2d":
+        shape: Any = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+        new = cls(conv.in_channels, conv.out_channels, *shape, conv.groups, conv.bias is not None, device="meta")
+        new.weight, new.bias, new.standardize = conv.weight, conv.bias, standardize
+        return new
+
+    def effective_weight(self) -> Tensor:
+        return standardized(self.weight) if self.standardize else self.weight
+
+    def _first_taps(self, axis: int, extent: int) -> list[int]:
+        """For each output along `axis`, the tap on the first pixel; empty unless every output sees the whole input."""
+        kernel, stride, padding = self.kernel_size[axis], self.stride[axis], int(self.padding[axis])
+        if extent + padding > kernel:
+            return []
+        taps = [padding - i * stride for i in range((extent + 2 * padding - kernel) // stride + 1)]
+        return taps if taps and taps[-1] >= 0 else []
+
+    def forward(self, x_bchw: Tensor) -> Tensor:
+        height, width = x_bchw.shape[-2:]
+        if self.groups == 1 and self.dilation == (1, 1) and self.bias is None and not torch.compiler.is_exporting():
+            rows, columns = self._first_taps(0, height), self._first_taps(1, width)
+            if rows and columns:
+                return self._as_matrix(x_bchw, rows, columns)
+        return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
+
+    def _as_matrix(self, x_bchw: Tensor, rows: list[int], columns: list[int]) -> Tensor:
+        """On a 1x1 or 2x2 map, a 3x3 convolution is one matrix product with a ninth or four ninths of the work."""
+        batch, _, height, width = x_bchw.shape
+        weight_ohwi = self.weight.permute(0, 2, 3, 1)
+        taps_pohwi = torch.stack([weight_ohwi[:, i : i + height, j : j + width] for i in rows for j in columns])
+        if self.standardize:
+            taps_pohwi = standardized(self.weight, taps_pohwi)
+        y = F.linear(x_bchw.permute(0, 2, 3, 1).flatten(1), taps_pohwi.flatten(2).flatten(0, 1))
+        return y.view(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)

@@ -1,0 +1,112 @@
+"""What the joint-embedding methods share: shuffled views, a projector, and for some a momentum network."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from configs.schema import Config, need
+from dist import BatchShuffleDDP
+from models.heads import MLP
+from models.methods.base import Encodings, Inputs, Method, move_average
+
+
+class JointEmbedding(Method):
+    view_counts = range(2, 65)
+    couples_batch = True
+
+    def __init__(self, encoder: nn.Module, config: Config) -> None:
+        super().__init__()
+        self.encoder, self.temperature = encoder, config.temperature
+        width = self.encoder.feature_width
+        self.hidden = config.proj_hidden or width
+        self.projector = MLP(width, self.hidden, config.proj_dim, config.proj_layers, config.proj_norm, config.proj_ws)
+
+    def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
+        """Each view gets a shuffle of its own, or BatchNorm's groups would give the positives away."""
+        shuffled, orders = zip(*(BatchShuffleDDP.shuffle(view, int(rng.integers(2**32))) for view in views))
+        return Inputs(list(shuffled), orders)
+
+    def project(self, images_bchw: Tensor) -> Tensor:
+        return self.projector(self.encoder(images_bchw))
+
+    def encode(self, tensors: list[Tensor]) -> Encodings:
+        return embed("z", self.project, dict(enumerate(tensors)))
+
+
+class MomentumMethod(JointEmbedding):
+    """The key network is a moving average of the query network, and sees the first two views."""
+
+    def __init__(self, encoder: nn.Module, config: Config) -> None:
+        super().__init__(encoder, config)
+        self.momentum = need(config.momentum)
+        self.momentum_end = self.momentum if config.momentum_end is None else config.momentum_end
+        self.key_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
+        self.key_projector = copy.deepcopy(self.projector).requires_grad_(False)
+        self.symmetric = True
+
+    @classmethod
+    def fit(cls, config: Config, images: int) -> dict[str, tuple[Any, str]]:
+        momentum = round(min(0.999, max(0.9, 1 - 50 / need(config.max_steps))), 4)
+        return {"momentum": (momentum, "the key network catches up about 50 times in the run, within 0.9 to 0.999")}
+
+    def query(self, images_bchw: Tensor) -> Tensor:
+        return self.project(images_bchw)
+
+    def key(self, images_bchw: Tensor) -> Tensor:
+        return self.key_projector(self.key_encoder(images_bchw))
+
+    def encode(self, tensors: list[Tensor]) -> Encodings:
+        with torch.no_grad():  # first, so that its activations are gone before the queries' are kept
+            keys = embed("k", self.key, {i: tensors[i] for i in ((0, 1) if self.symmetric else (1,))})
+        return keys | embed("q", self.query, {i: view for i, view in enumerate(tensors) if self.symmetric or i != 1})
+
+    def pairs(self, encodings: Encodings, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:
+        """Each view's query with each other view's key."""
+        queries, keys = in_order("q", encodings, inputs), in_order("k", encodings, inputs)
+        return [(query, key) for i, query in queries.items() for j, key in keys.items() if i != j]
+
+    def after_step(self, progress: float, ok: Tensor) -> None:
+        momentum = self.momentum_end + (self.momentum - self.momentum_end) * (1 + math.cos(math.pi * progress)) / 2
+        average: list[Tensor] = [*self.key_encoder.parameters(), *self.key_projector.parameters()]
+        move_average(average, [*self.encoder.parameters(), *self.projector.parameters()], momentum, ok)
+
+    def sync_average(self) -> None:
+        self.key_encoder.load_state_dict(self.encoder.state_dict())
+        self.key_projector.load_state_dict(self.projector.state_dict())
+
+
+class PredictorMethod(MomentumMethod):
+    """Queries pass through a predictor, which the key network lacks."""
+
+    def __init__(self, encoder: nn.Module, config: Config) -> None:
+        super().__init__(encoder, config)
+        width = self.projector.out_width
+        self.predictor = MLP(width, self.hidden, width, 2, config.proj_norm, config.proj_ws)
+
+    def query(self, images_bchw: Tensor) -> Tensor:
+        return self.predictor(self.project(images_bchw))
+
+
+def embed(prefix: str, network: Callable[[Tensor], Tensor], views: dict[int, Tensor]) -> Encodings:
+    """Run `network` once for all views of a size. BatchNorm's groups keep the views apart."""
+    results: Encodings = {}
+    for _, run in itertools.groupby(views, key=lambda i: views[i].shape):
+        numbers = list(run)
+        batch = torch.cat([views[i] for i in numbers]) if len(numbers) > 1 else views[numbers[0]]
+        results |= {f"{prefix}{i}": rows for i, rows in zip(numbers, network(batch).chunk(len(numbers)))}
+    return results
+
+
+def in_order(prefix: str, encodings: Encodings, inputs: Inputs) -> dict[int, Tensor]:
+    """The encodings that `embed` made under `prefix`, by view, with the shuffles undone."""
+    return {
+        i: BatchShuffleDDP.unshuffle(encodings[f"{prefix}{i}"], order)
+        for i, order in enumerate(inputs.orders)
+        if f"{prefix}{i}" in encodings
+    }
