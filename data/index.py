@@ -1,0 +1,147 @@
+"""The list of a data set's images, held in arrays so that every process on a machine shares one copy."""
+
+import json
+import os
+import sys
+import unicodedata
+import zlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from configs.errors import UserError
+
+FORMAT_VERSION = 1
+MAGIC = b"DIPTYCH\0"
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation")
+
+
+@dataclass
+class Index:
+    """`arrays` has names, ends, sizes, labels, groups and is_val, and what else the `kind` in `meta` needs."""
+
+    meta: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.arrays["ends"])
+
+    def name(self, row: int) -> str:
+        ends = self.arrays["ends"]
+        return os.fsdecode(self.arrays["names"][ends[row - 1] if row else 0 : ends[row] - 1].tobytes())
+
+    def to_bytes(self) -> bytes:
+        """Magic, CRC-32 of the rest, the header's length, a JSON header, then the arrays at multiples of 8."""
+        layout = [(key, values.dtype.str, len(values)) for key, values in self.arrays.items()]
+        header = json.dumps({"format_version": FORMAT_VERSION, "meta": self.meta, "arrays": layout}).encode()
+        header += b" " * (-len(header) % 8)
+        parts = [part for values in self.arrays.values() for part in (values.tobytes(), bytes(-values.nbytes % 8))]
+        body = b"".join([len(header).to_bytes(4, "little"), header, *parts])
+        return MAGIC + zlib.crc32(body).to_bytes(4, "little") + body
+
+    @classmethod
+    def from_buffer(cls, buffer: Any) -> "Index":
+        """The arrays are views of `buffer`, which may be a memory map. Raises ValueError if it is damaged."""
+        view = memoryview(buffer)
+        if view[:8] != MAGIC or zlib.crc32(view[12:]) != int.from_bytes(view[8:12], "little"):
+            raise ValueError("its index is damaged")
+        at = 16 + int.from_bytes(view[12:16], "little")
+        header = json.loads(bytes(view[16:at]))
+        if header["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"it has format {header['format_version']}, from a newer Diptych; upgrade to read it")
+        arrays = {}
+        for key, dtype, count in header["arrays"]:
+            arrays[key] = np.frombuffer(view, dtype, count, at)
+            at += arrays[key].nbytes + -arrays[key].nbytes % 8
+        return cls(header["meta"], arrays)
+
+
+class IndexBuilder:
+    """Collects entries without keeping a Python object for each, and shows progress on a long scan."""
+
+    def __init__(self, kind: str, root: str, extra: Sequence[str] = (), quiet: bool = False) -> None:
+        self.meta: dict[str, Any] = {"kind": kind, "root": root, "notes": []}
+        self.names, self.watched, self.foreign = bytearray(), bytearray(), bytearray()
+        self.columns = {key: array("q") for key in ("ends", "sizes", "stamps", *extra)}
+        self.columns |= {"labels": array("i"), "groups": array("i"), "is_val": array("b")}
+        self.classes: dict[str | None, int] = {None: -1}
+        self.groups: dict[str | None, int] = {None: -1}
+        self.progress = progress_bar("Finding images", disable=quiet)
+
+    def __len__(self) -> int:
+        return len(self.columns["ends"])
+
+    def add(
+        self, name: str, size: int, label: str | None, is_val: bool, group: str | None = None, **extra: int
+    ) -> None:
+        columns = self.columns
+        self.names += os.fsencode(name) + b"\0"
+        columns["ends"].append(len(self.names))
+        columns["sizes"].append(size)
+        columns["labels"].append(self.classes.setdefault(label, len(self.classes) - 1))
+        columns["groups"].append(self.groups.setdefault(group, len(self.groups) - 1))
+        columns["is_val"].append(is_val)
+        for key, value in extra.items():
+            columns[key].append(value)
+        self.progress.update()
+
+    def add_foreign(self, name: str, kind: str) -> None:
+        """An image in a format that cannot be read."""
+        self.foreign += os.fsencode(f"{name}\0{kind}\0")
+
+    def watch(self, path: str) -> None:
+        """A cached index holds only as long as this file or folder stays as it is now."""
+        self.watched += os.fsencode(path) + b"\0"
+        self.columns["stamps"].extend(stamp(path))
+
+    def note(self, message: str) -> None:
+        self.meta["notes"].append(message)
+
+    def finish(self) -> Index:
+        self.progress.close()
+        arrays = {key: np.array(column) for key, column in self.columns.items()}
+        for key, blob in (("names", self.names), ("watched", self.watched), ("foreign", self.foreign)):
+            arrays[key] = np.frombuffer(blob, np.uint8)
+        classes = [unicodedata.normalize("NFC", name) for name in self.classes if name is not None]
+        return Index(self.meta | {"classes": classes, "group_count": len(self.groups) - 1}, arrays)
+
+
+def stamp(path: str) -> tuple[int, int, int]:
+    """Size and both times: a copy can restore the modification time, but not the change time."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return -1, -1, -1
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def strings(blob: np.ndarray) -> list[str]:
+    return os.fsdecode(blob.tobytes()).split("\0")[:-1]
+
+
+def progress_bar(title: str, total: int | None = None, disable: bool = False) -> tqdm:
+    """Silent for the first seconds; in a log, one line now and then."""
+    tqdm.monitor_interval = 0  # no thread in a process that will fork
+    terminal = sys.stderr.isatty()
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=" images",
+        disable=disable,
+        leave=False,
+        delay=2 if terminal else 5,
+        mininterval=0.2 if terminal else 5,
+        bar_format=None if terminal else "{desc}: {n:,}" + (" of {total:,}" if total else "") + " [{elapsed}]\n",
+    )
+
+
+def read_index(path: str, what: str) -> Index:
+    try:
+        return Index.from_buffer(np.memmap(path, np.uint8, "r"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {what}: {error}.") from None
