@@ -211,7 +211,7 @@ class _Permute(torch.autograd.Function):
         count, rank, world_size = len(rows), get_rank(), get_world_size()
 
         def pick(tensor: Tensor, indices: Tensor) -> Tensor:
-            return tensor[indices.to(tensor.device, non_blocking=True)]
+            return tensor[indices.pin_memory().to(tensor.device, non_blocking=True) if tensor.is_cuda else indices]
 
         if world_size == 1:
             return pick(rows, order)
@@ -253,6 +253,21 @@ def _average_in_rank_order(state: None, bucket: td.GradBucket) -> torch.futures.
         return sum(parts[1:], parts[0]) / len(parts)
 
     return td.all_gather(parts, bucket.buffer(), async_op=True).get_future().then(average)
+
+
+def say_once(message: str, say: Callable[[str], None]) -> None:
+    """For an error that any number of ranks may share. They linger, since torchrun kills all when one exits."""
+    first = True
+    with contextlib.suppress(RuntimeError, AttributeError):
+        first = _store.add(f"said/{message}".encode(errors="replace").decode(), 1) == 1
+    if first:
+        say(message)
+    with contextlib.suppress(RuntimeError, AttributeError):
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        _store.add("leaving", 1)
+        while _store.add("leaving", 0) < get_world_size() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        time.sleep(0.1 * is_master())  # without torchrun, the store is the master's
 
 
 def data_parallel(module: nn.Module) -> nn.Module:

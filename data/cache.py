@@ -1,6 +1,7 @@
 """Scan once: the master builds an index or takes it from the user's cache, and every rank maps the same file."""
 
 import contextlib
+import ctypes
 import hashlib
 import mmap
 import os
@@ -31,6 +32,12 @@ def shared_index(key: object, scan: Callable[[], Index]) -> Index:
         _write(path, content)
     dist.barrier()
     return _mapped(path, content) or index
+
+
+def release_scan_memory() -> None:
+    """glibc would keep what a scan has freed, which is several times the index, and every worker would inherit it."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _scanned(scan: Callable[[], Index]) -> bytes:

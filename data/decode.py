@@ -2,6 +2,7 @@
 
 import io
 import os
+import stat
 import struct
 import warnings
 from typing import BinaryIO
@@ -27,18 +28,22 @@ _NOWHERE = os.open(os.devnull, os.O_WRONLY)
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # a FIFO must not block
 
 
-def read_file(path: str) -> bytes:
+def read_file(path: str | bytes, expected: int = -1) -> bytes:
+    """A file that still has its `expected` size is read without asking for that size again."""
     try:
         descriptor = os.open(path, _READ_FLAGS)
         try:
-            size = os.fstat(descriptor).st_size
-            if size < LARGE_FILE and len(data := os.read(descriptor, size)) == size:
+            if 0 <= expected < LARGE_FILE and len(data := os.read(descriptor, expected + 1)) == expected:
                 return data
+            status = os.fstat(descriptor)
         finally:
             os.close(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise Unreadable("not a regular file")
         with open(path, "rb") as file:
-            _check_header(file)
-            file.seek(0)
+            if status.st_size >= LARGE_FILE:
+                _check_header(file)
+                file.seek(0)
             return file.read()
     except (OSError, ValueError) as error:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
@@ -71,6 +76,13 @@ def decode(data: bytes, min_side: int | None = None) -> np.ndarray:
     if kind:
         raise Unreadable(f"{kind} is not supported; convert it to PNG or TIFF")
     raise Unreadable("not an image" if data else "empty file")
+
+
+def jpeg_size(data: bytes) -> tuple[int, int]:
+    """The upright height and width of a readable JPEG at full scale."""
+    with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
+        turned = _orientation(image.info.get("exif", b"")) in (5, 6, 7, 8)
+        return (image.width, image.height) if turned else (image.height, image.width)
 
 
 def _check_header(file: BinaryIO) -> None:
@@ -131,15 +143,17 @@ def _decode_jpeg(data: bytes, min_side: int | None) -> np.ndarray:
     while at + 10 <= len(data) and data[at] == 0xFF and (marker := data[at + 1]) not in (0xDA, 0xFF):
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker in _JPEG_FRAMES:
-            frame = struct.unpack_from(">BHHB", data, at + 4)
+            frame = marker, *struct.unpack_from(">BHHB", data, at + 4)
         elif marker == 0xE1 and not exif and data.startswith(b"Exif\0", at + 4):
             exif = data[at + 4 : end]
         at = end
     # OpenCV may fill a cut file with grey. Pillow tells it from one that only lacks the end marker.
     if frame is None or not data.startswith(b"\xff\xda", at) or data.rfind(b"\xff\xd9", at) < 0:
         return _decode_with_pillow(data, min_side)
-    bits, height, width, components = frame
+    coding, bits, height, width, components = frame
     check_size(height, width)
+    if coding < 0xC8 and height * width > 8 * 64 * len(data):  # Huffman coding spends a bit or more on each block
+        raise Unreadable(f"damaged JPEG: {len(data):,} bytes cannot hold {width} x {height} pixels")
     if bits > 8:
         import imagecodecs
 

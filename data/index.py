@@ -32,17 +32,37 @@ class Index:
         return len(self.arrays["ends"])
 
     def name(self, row: int) -> str:
+        return os.fsdecode(self.name_bytes(row))
+
+    def name_bytes(self, row: int) -> bytes:
         ends = self.arrays["ends"]
-        return os.fsdecode(self.arrays["names"][ends[row - 1] if row else 0 : ends[row] - 1].tobytes())
+        return self.arrays["names"][ends.item(row - 1) if row else 0 : ends.item(row) - 1].tobytes()
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Drop the rows where this mask is false."""
+        lengths = np.diff(self.arrays["ends"], prepend=0)
+        for key in self.arrays.keys() - {"names", "watched", "stamps", "foreign"}:
+            self.arrays[key] = self.arrays[key][rows]
+        self.arrays["names"] = self.arrays["names"][np.repeat(rows, lengths)]
+        self.arrays["ends"] = np.cumsum(lengths[rows])
+        used = np.unique(self.arrays["labels"][self.arrays["labels"] >= 0])
+        self.arrays["labels"] = np.where(
+            self.arrays["labels"] < 0, -1, np.searchsorted(used, self.arrays["labels"])
+        ).astype(np.int32)
+        self.meta["classes"] = [self.meta["classes"][label] for label in used]
 
     def to_bytes(self) -> bytes:
         """Magic, CRC-32 of the rest, the header's length, a JSON header, then the arrays at multiples of 8."""
         layout = [(key, values.dtype.str, len(values)) for key, values in self.arrays.items()]
         header = json.dumps({"format_version": FORMAT_VERSION, "meta": self.meta, "arrays": layout}).encode()
         header += b" " * (-len(header) % 8)
-        parts = [part for values in self.arrays.values() for part in (values.tobytes(), bytes(-values.nbytes % 8))]
-        body = b"".join([len(header).to_bytes(4, "little"), header, *parts])
-        return MAGIC + zlib.crc32(body).to_bytes(4, "little") + body
+        parts: list[Any] = [len(header).to_bytes(4, "little"), header]
+        for values in self.arrays.values():
+            parts += [np.ascontiguousarray(values).data, bytes(-values.nbytes % 8)]
+        checksum = 0
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+        return b"".join([MAGIC, checksum.to_bytes(4, "little"), *parts])
 
     @classmethod
     def from_buffer(cls, buffer: Any) -> "Index":
@@ -77,7 +97,7 @@ class IndexBuilder:
         return len(self.columns["ends"])
 
     def add(
-        self, name: str, size: int, label: str | None, is_val: bool, group: str | None = None, **extra: int
+        self, name: str, size: int, label: str | None, is_val: int, group: str | None = None, **extra: int
     ) -> None:
         columns = self.columns
         self.names += os.fsencode(name) + b"\0"
@@ -104,7 +124,7 @@ class IndexBuilder:
 
     def finish(self) -> Index:
         self.progress.close()
-        arrays = {key: np.array(column) for key, column in self.columns.items()}
+        arrays = {key: np.asarray(column) for key, column in self.columns.items()}
         for key, blob in (("names", self.names), ("watched", self.watched), ("foreign", self.foreign)):
             arrays[key] = np.frombuffer(blob, np.uint8)
         classes = [unicodedata.normalize("NFC", name) for name in self.classes if name is not None]

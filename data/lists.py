@@ -5,8 +5,11 @@ import os
 import re
 import unicodedata
 import urllib.parse
-from collections import Counter
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from configs.errors import UserError, suggest
 from data.formats import FOREIGN_SUFFIXES, IMAGE_SUFFIXES, suffix_of
@@ -15,7 +18,9 @@ from data.tables import Row, read_rows
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "labelname", "classid", "y")
 SPLIT_HEADERS = ("split", "set", "subset", "partition")
-NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?", "-1"}
+NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+TRAIN, VAL, TEST = range(3)
+SPLITS = dict.fromkeys(("", *TRAIN_NAMES), TRAIN) | dict.fromkeys(VAL_NAMES, VAL) | {"test": TEST}
 SAMPLE_ROWS = 200
 
 
@@ -38,46 +43,64 @@ def scan_list(path: str, label_column: str | None, group_column: str | None) -> 
     columns = _Columns(path, header, sample, label_column, group_column)
     locate = _find_base(path, [row.cell(columns.path) for row in sample])
 
-    seen: dict[str, tuple[int, str | None]] = {}
-    spellings: dict[str, str] = {}
-    left_out: dict[str, list[int]] = {}
+    root, labels = os.path.join(builder.meta["root"], ""), _Labels()
+    lines, hashes = array("q"), array("q")
+    left_out: dict[str, array[int]] = defaultdict(lambda: array("q"))
     for row in itertools.chain(sample, rows):
         cell, split = row.cell(columns.path), row.cell(columns.split).lower()
         if row.cells == header:
             continue
         name = locate(cell) if cell else ""
-        size = stamp(os.path.join(builder.meta["root"], name))[0] if name else -1
-        if size < 0 and not _names_image(cell):
-            left_out.setdefault("name no image", []).append(row.line)
-            continue
-        if header and len(row.cells) > len(header) and columns.label is not None and width <= len(header):
+        size = stamp(os.path.join(root, name))[0] if name else -1
+        if not _names_image(cell) and not os.path.isfile(os.path.join(root, name)):
+            left_out["name no image"].append(row.line)
+        elif header and len(row.cells) > len(header) and columns.label is not None and width <= len(header):
             raise UserError(
                 f"{path}, line {row.line}: {len(row.cells)} fields under a header of {len(header)}. "
                 "Put quotes around values that contain the separator."
             )
-        label = _clean_label(row.cell(columns.label), spellings)
-        if name in seen:
-            if seen[name][1] != label:
-                raise UserError(
-                    f"{path}: {cell} has the label '{seen[name][1]}' on line {seen[name][0]} and '{label}' on line "
-                    f"{row.line}. Give each image one label."
-                )
-            left_out.setdefault("repeat an earlier path", []).append(row.line)
-            continue
-        seen[name] = row.line, label
-        if split and split not in TRAIN_NAMES + columns.val_names:
-            left_out.setdefault(f"are in the split '{split}'", []).append(row.line)
-        elif suffix_of(name) in FOREIGN_SUFFIXES:
-            builder.add_foreign(name, FOREIGN_SUFFIXES[suffix_of(name)])
+        elif split not in SPLITS:
+            left_out[f"are in the split '{split}'"].append(row.line)
+        elif (suffix := suffix_of(name)) in FOREIGN_SUFFIXES:
+            builder.add_foreign(name, FOREIGN_SUFFIXES[suffix])
         else:
-            builder.add(name, size, label, split in columns.val_names, row.cell(columns.group) or None)
+            builder.add(name, size, labels.clean(row.cell(columns.label)), SPLITS[split], row.cell(columns.group) or None)
+            lines.append(row.line)
+            hashes.append(hash(name))
             if size < 0:
-                builder.watch(os.path.join(builder.meta["root"], name))  # it may yet arrive
-    for why, lines in left_out.items():
-        builder.note(f"{path}: leaving out {len(lines):,} rows that {why}, the first on line {lines[0]}.")
-    for note in columns.notes:
-        builder.note(note)
-    return builder.finish()
+                builder.watch(os.path.join(root, name))  # it may yet arrive
+
+    index, lines_n = builder.finish(), np.asarray(lines)
+    repeated = _find_repeats(path, index, lines_n, np.asarray(hashes))
+    side = index.arrays["is_val"]
+    unused = (side == TEST) & (side == VAL).any()
+    if (side == TEST).any() and (side == TRAIN).any() and not unused.any():
+        columns.notes.append(f"{path} has no val rows, so the test rows take their place.")
+    index.arrays["is_val"] = (side != TRAIN).astype(np.int8)
+    if (repeated | unused).any():
+        index.keep(~(repeated | unused))
+    reasons = {**left_out, "repeat an earlier path": lines_n[repeated], "are in the split 'test'": lines_n[unused]}
+    for why, where in reasons.items():
+        if len(where):
+            index.meta["notes"].append(f"{path}: leaving out {len(where):,} rows that {why}, the first on line {where[0]}.")
+    index.meta["notes"] += columns.notes + [f"{path}: {note}" for note in labels.notes[:5]]
+    return index
+
+
+def _find_repeats(path: str, index: Index, lines: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """A mask of the rows whose path stood on an earlier one. By hash, since a set of all names outweighs the index."""
+    ordered = np.sort(hashes)
+    repeated, labels, first = np.zeros(len(index), bool), index.arrays["labels"], dict[str, int]()
+    for row in np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])):
+        earlier = first.setdefault(index.name(row), row)
+        repeated[row] = earlier != row
+        if labels[earlier] != labels[row]:
+            classes = [*index.meta["classes"], ""]
+            raise UserError(
+                f"{path}: {index.name(row)} has the label '{classes[labels[earlier]]}' on line {lines[earlier]} and "
+                f"'{classes[labels[row]]}' on line {lines[row]}. Give each image one label."
+            )
+    return repeated
 
 
 class _Columns:
@@ -93,12 +116,10 @@ class _Columns:
         self.path = images.index(max(images))
         self.group = self.pick("--group_column", group)
         self.label = self.pick("--label_column", label)
-        splits = {*TRAIN_NAMES, *VAL_NAMES, "test", ""}
-        candidates = [n for n, cells in enumerate(values) if any(cells) and {cell.lower() for cell in cells} <= splits]
+        candidates = [n for n, cells in enumerate(values) if any(cells) and all(c.lower() in SPLITS for c in cells)]
         candidates = [n for n in candidates if n not in (self.label, self.group)]
         named = self.named(SPLIT_HEADERS)
         self.split = next((n for n in candidates if n == named or n != self.named(LABEL_HEADERS)), None)
-        self.val_names = VAL_NAMES
         if label is not None:
             return
         self.label = self.named(LABEL_HEADERS)
@@ -150,14 +171,22 @@ def _counts_rows(cells: list[str], name: str | None) -> bool:
     return len(cells) > 20 and cells in ([str(n + start) for n in range(len(cells))] for start in (0, 1))
 
 
-def _clean_label(cell: str, spellings: dict[str, str]) -> str | None:
-    """`Cat` and `cat`, or `1.0` and `1`, are one class, named as it was first written."""
-    if cell not in spellings:
-        key = " ".join(unicodedata.normalize("NFC", cell).casefold().split())
-        if re.fullmatch(r"-?\d+[.,]0+", key):
-            key = re.split("[.,]", key)[0]
-        spellings[cell] = "" if key in NO_LABEL else spellings.setdefault("\0" + key, " ".join(cell.split()))
-    return spellings[cell] or None
+class _Labels:
+    """`Cat` and `cat`, or `1.0` and `1`, are one class, named as it was first written. `A` and `a` are two letters."""
+
+    def __init__(self) -> None:
+        self.of_cell: dict[str, str | None] = {"": None}
+        self.of_key: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def clean(self, cell: str) -> str | None:
+        if cell not in self.of_cell:
+            text = " ".join(unicodedata.normalize("NFC", cell).split())
+            key = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text.casefold() if len(text) > 1 else text)
+            label = self.of_cell[cell] = None if key in NO_LABEL else self.of_key.setdefault(key, text)
+            if label != text:
+                self.notes.append(f"'{text}' is read as " + (f"'{label}'." if label else "no label."))
+        return self.of_cell[cell]
 
 
 def _find_base(path: str, cells: list[str]) -> Callable[[str], str]:

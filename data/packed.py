@@ -18,6 +18,7 @@ def open_packed(folder: str) -> ArrayStore:
     expected = int(index.arrays["sizes"].sum())
     if not os.path.isfile(path) or os.path.getsize(path) != expected:
         raise UserError(
-            f"The packed copy {folder} is incomplete: {PIXELS_FILE} should have {expected:,} bytes. Copy or pack it again."
+            f"The packed copy {folder} is incomplete: {PIXELS_FILE} should have {expected:,} bytes. "
+            "Copy or pack it again."
         )
     return ArrayStore(index, np.asarray(np.memmap(path, np.uint8, "r")))

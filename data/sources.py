@@ -16,7 +16,7 @@ import numpy as np
 
 import dist
 from configs.errors import UserError
-from data.cache import shared_index
+from data.cache import release_scan_memory, shared_index
 from data.folders import ARCHIVE_SUFFIXES, kind_of, scan_files, scan_folder
 from data.formats import SUPPORTED, Unreadable, suffix_of
 from data.index import Index, IndexBuilder, strings
@@ -44,7 +44,7 @@ class Source:
         return len(self.rows)
 
     def locate(self, index: int) -> tuple[Store, int]:
-        row = int(self.rows[index])
+        row = self.rows.item(index)
         number = bisect.bisect_right(self.starts, row) - 1
         return self.stores[number], row - self.starts[number]
 
@@ -53,7 +53,7 @@ class Source:
         return self.prefixes[self.stores.index(store)] + store.index.name(row)
 
     def read(self, index: int, min_side: int | None = None) -> np.ndarray:
-        """(H, W, C) at the file's own depth. Raises Unreadable."""
+        """(H, W, C) at the file's own depth, possibly read-only. Raises Unreadable."""
         store, row = self.locate(index)
         return store.read(row, min_side)
 
@@ -85,7 +85,8 @@ def open_data(paths: Sequence[str], *, label_column: str | None = None, group_co
             stores.append(open_packed(members[0]))
         else:
             options = (label_column, group_column)
-            index = shared_index((kind, members, options), partial(_scan, kind, members, *options))
+            start = os.getcwd() if kind == "list" else None  # a list's paths may be relative to it
+            index = shared_index((kind, members, options, start), partial(_scan, kind, members, *options))
             stores.append((ShardStore if index.meta["kind"] == "shards" else Store)(index))
         places.append(members[0] if kind in ("packed", "folder") else stores[-1].root)
     common = os.path.commonpath(places)
@@ -94,6 +95,7 @@ def open_data(paths: Sequence[str], *, label_column: str | None = None, group_co
         for note in store.index.meta["notes"]:
             log.warning(printable(note))
     splits = _combine(stores, prefixes)
+    release_scan_memory()
     foreign = _describe_unsupported(splits.unsupported)
     if not len(splits.all):
         hint = foreign or f"Diptych reads {', '.join(SUPPORTED)}, in folders, lists and tar shards."
@@ -128,14 +130,14 @@ def from_arrays(
     return _combine([ArrayStore(builder.finish(), np.concatenate(pixels))], [""], [str(name) for name in classes])
 
 
-def _expand(pattern: str) -> list[str]:
+def expand(pattern: str) -> list[str]:
     """Wildcards and WebDataset's `{000..127}`, for patterns that no shell has seen."""
     path = os.path.abspath(os.path.expanduser(pattern))
     if os.path.exists(path):
         return [path]
     if span := re.search(r"\{(\d+)\.\.(\d+)\}", path):
         numbers = (f"{number:0{len(span[1])}d}" for number in range(int(span[1]), int(span[2]) + 1))
-        found = [hit for number in numbers for hit in _expand(path[: span.start()] + number + path[span.end() :])]
+        found = [hit for number in numbers for hit in expand(path[: span.start()] + number + path[span.end() :])]
     else:
         found = sorted(glob.glob(path))
     if not found:
@@ -149,7 +151,7 @@ def _sort_paths(patterns: Sequence[str]) -> list[tuple[str, list[str]]]:
     if not patterns or not all(str(pattern).strip() for pattern in patterns):
         raise UserError("The data path is empty. Give a folder, a list of paths, tar shards or a packed copy.")
     unique: dict[str, str] = {}
-    for path in itertools.chain.from_iterable(_expand(os.fspath(pattern)) for pattern in patterns):
+    for path in itertools.chain.from_iterable(expand(os.fspath(pattern)) for pattern in patterns):
         unique.setdefault(os.path.realpath(path), path)
     plans, together = [], dict[str, list[str]]()
     folders = [real for real in unique if os.path.isdir(real)]
@@ -201,7 +203,8 @@ def _combine(stores: Sequence[Store], prefixes: Sequence[str], classes: list[str
     indexes = [store.index for store in stores]
     if classes is None:
         names = {name for index in indexes for name in index.meta["classes"]}
-        classes = sorted(names, key=lambda name: (int(name), name)) if all(map(str.isdecimal, names)) else sorted(names)
+        numeric = all(name.isdecimal() and len(name) < 20 for name in names)
+        classes = sorted(names, key=lambda name: (int(name), name)) if numeric else sorted(names)
         classes = classes if len(classes) > 1 else []  # one folder of images is not a class
     numbers = {name: number for number, name in enumerate(classes)}
     tables = [np.array([*(numbers.get(name, -1) for name in index.meta["classes"]), -1]) for index in indexes]

@@ -1,10 +1,12 @@
 """Rows from a text table of unknown encoding, separator and line end."""
 
 import codecs
+import contextlib
 import csv
-import io
 import itertools
+import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -26,8 +28,8 @@ class Row(NamedTuple):
 def read_rows(path: str, is_key: Callable[[str], bool]) -> Iterator[Row]:
     """Rows that are not blank, their cells stripped. The separator is the one that best sets apart a cell which
     `is_key` accepts."""
-    text = _read_text(path)
-    sample = list(itertools.islice(_lines(text[: 1 << 18]), 300))
+    encoding = _find_encoding(path)
+    sample = list(itertools.islice(_lines(path, encoding), 300))
 
     def score(separator: str) -> tuple[int, int]:
         try:
@@ -37,40 +39,43 @@ def read_rows(path: str, is_key: Callable[[str], bool]) -> Iterator[Row]:
         keys = [key for row in rows if (key := next(filter(is_key, row.cells), None))]
         return len(keys), -sum(any(mark in key for mark in '\t;|,"') for key in keys)
 
-    return _split(path, _lines(text), max(SEPARATORS, key=score), is_key)
+    return _split(path, _lines(path, encoding), max(SEPARATORS, key=score), is_key)
 
 
-def _read_text(path: str) -> str:
+def _find_encoding(path: str) -> str:
+    """The first likely encoding that fits the whole file."""
     try:
+        if not os.path.isfile(path):
+            raise UserError(f"{path} is a pipe or a device, which cannot be read twice. Save the list to a file.")
         with open(path, "rb") as file:
-            data = file.read(4096)
-            if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+            head = file.read(4096)
+            if head.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
                 raise UserError(f"{path} is a zip archive or a spreadsheet. Unpack it, or save the sheet as CSV.")
-            if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-                encodings = ["utf-32"]
-            elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                encodings = ["utf-16"]
-            elif (
-                max(data[::2].count(0), data[1::2].count(0))
-                > len(data) / 4
-                > min(data[::2].count(0), data[1::2].count(0))
-            ):
-                encodings = ["utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"]
-            else:
-                encodings = [] if 0 in data.rstrip(b"\0") else ["utf-8-sig", "cp1252", "latin-1"]
-            data += file.read() if encodings else b""
+            for encoding in _likely_encodings(head):
+                file.seek(0)
+                with contextlib.suppress(UnicodeError):
+                    deque(codecs.iterdecode(iter(lambda: file.read(1 << 20), b""), encoding), maxlen=0)
+                    return encoding
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    for encoding in encodings:
-        try:
-            return data.decode(encoding).replace("\0", "")
-        except UnicodeDecodeError:
-            continue
     raise UserError(f"{path} is not a folder, an image, a tar shard or a text list of paths.")
 
 
-def _lines(text: str) -> Iterator[str]:
-    return iter(io.StringIO(text, newline=None))
+def _likely_encodings(head: bytes) -> list[str]:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return ["utf-32"]
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return ["utf-16"]
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 > min(even, odd):
+        return ["utf-16-le" if odd > even else "utf-16-be"]
+    return [] if 0 in head.rstrip(b"\0") else ["utf-8-sig", "cp1252", "latin-1"]
+
+
+def _lines(path: str, encoding: str) -> Iterator[str]:
+    with open(path, encoding=encoding) as file:
+        for line in file:
+            yield line.replace("\0", "")
 
 
 def _split(

@@ -48,6 +48,12 @@ def decode_tiff(file: BinaryIO) -> np.ndarray | None:
         return upright(_interpret(image_hwc, page), page.tags.valueof(_ORIENTATION, 1))
 
 
+def first_page_shape(path: str) -> tuple[int, int, int]:
+    with warnings.catch_warnings(action="ignore"), tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        return page.imagelength, page.imagewidth, page.samplesperpixel
+
+
 def read_bands(path: str, rows: int) -> Iterator[np.ndarray]:
     """The first page, as stored, `rows` rows at a time: a slide never has to fit in memory."""
     with tifffile.TiffFile(path) as tiff:
@@ -55,6 +61,7 @@ def read_bands(path: str, rows: int) -> Iterator[np.ndarray]:
         planes, _, height, width, samples = page.shaped
         step_y, step_x = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
         down, across = math.ceil(height / step_y), math.ceil(width / step_x)
+        _check_segments(page, handle.size)
         check_size(rows + (0 if page.is_memmappable else step_y), width, planes * samples)
         if page.is_memmappable:
             whole = np.memmap(path, tiff.byteorder + page.dtype.char, "r", page.dataoffsets[0], page.shaped)[:, 0]
@@ -79,6 +86,10 @@ def read_bands(path: str, rows: int) -> Iterator[np.ndarray]:
 
 def _check_page(page: Any, file_size: int) -> None:
     check_size(page.imagelength, page.imagewidth, page.samplesperpixel * page.imagedepth)
+    _check_segments(page, file_size)
+
+
+def _check_segments(page: Any, file_size: int) -> None:
     if page.is_tiled:
         check_size(page.tilelength, page.tilewidth, page.samplesperpixel * page.tiledepth)
     if page.dtype is None or page.dtype.kind not in "biuf":

@@ -49,7 +49,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
 
 
 def uniforms(seed: int, epoch: int, indices: np.ndarray, views: int) -> np.ndarray:
-    """(images, views, DRAWS) numbers in [0, 1), by hashing: a generator for each image would cost more than its views."""
+    """(images, views, DRAWS) numbers in [0, 1), by hashing: a generator for each image costs more than its views."""
     key = _mix(_mix(_mix(np.array([seed], np.uint64)) ^ np.uint64(epoch)) ^ indices.astype(np.uint64))
     bits = _mix(key[:, None] ^ _mix(np.arange(views * DRAWS, dtype=np.uint64)))
     return (bits >> np.uint64(11)).reshape(len(indices), views, DRAWS) / 2.0**53

@@ -1,6 +1,7 @@
 """Turning decoded images into views, with OpenCV on the image's own depth. Runs in the loader."""
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Iterable
@@ -25,11 +26,18 @@ def normalize(images_bhwc: Tensor, mean: Iterable[float], std: Iterable[float], 
     """The model's input, channels-last. Floats are taken to be scaled to 0-1 already."""
     batch, height, width, channels = images_bhwc.shape
     white = 255 if images_bhwc.dtype == torch.uint8 else 1
-    # Repeated along a row, because broadcasting over an innermost axis of three does not vectorise.
-    affine = torch.tensor([[1 / (white * s), -m / s] for m, s in zip(mean, std)], dtype=dtype).T.repeat(1, width)
-    scale, shift = affine.to(images_bhwc.device, non_blocking=True)
+    scale, shift = _affine(tuple(mean), tuple(std), white, width, dtype, images_bhwc.device)
     rows = images_bhwc.reshape(batch, height, width * channels).to(dtype, copy=True)
     return rows.mul_(scale).add_(shift).view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
+@functools.cache
+def _affine(
+    mean: tuple[float, ...], std: tuple[float, ...], white: int, width: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Repeated along a row, because broadcasting over an innermost axis of three does not vectorise."""
+    pairs = [[1 / (white * s), -m / s] for m, s in zip(mean, std)]
+    return torch.tensor(pairs, dtype=dtype, device=device).T.repeat(1, width)
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:

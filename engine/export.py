@@ -14,7 +14,8 @@ from configs.errors import UserError
 from configs.schema import Config
 from engine.targets import TARGETS
 from engine.targets.base import Model
-from engine.weights import RUN_FILES, Weights, apply_settings, load_backbone, read_weights
+from engine.weight_files import belongs_to_run
+from engine.weights import Weights, apply_settings, load_backbone, read_weights
 from models.encoders import get_encoder
 from models.folding import plain_name, plain_state_dict
 
@@ -104,10 +105,9 @@ def _per_channel(values: tuple[float, ...] | None, channels: int, default: float
 
 
 def _check_destination(out: Path, source: Path, is_folder: bool) -> None:
-    """An export may replace an earlier one, but never its own source, a run's weights or someone's folder."""
-    in_a_run = out.name in RUN_FILES and out.with_name("config.yaml").exists()
-    if in_a_run or source in (out, out / "model.safetensors") or out == source / "model.safetensors":
-        raise UserError(f"--out {out} would overwrite the weights of a run, or those being read. Choose another.")
+    """An export may replace an earlier one, but never its own source, a run's files or someone's folder."""
+    if belongs_to_run(out) or source in (out, out / "model.safetensors") or out == source / "model.safetensors":
+        raise UserError(f"--out {out} would overwrite a run's file, or the weights being read. Choose another.")
     if out.exists() and out.is_dir() != is_folder:
         have, want = ("a file", "a folder") if is_folder else ("a folder", "a file")
         raise UserError(f"--out {out} is {have}, and this format is {want}. Choose another.")

@@ -25,6 +25,7 @@ from data.sources import Source, open_data
 from engine.evaluation import Evaluator, Results, Step, keep_features
 from engine.monitor import RawPixels
 from engine.report import read_rows
+from engine.weight_files import belongs_to_run
 from engine.weights import Weights, apply_settings, load_backbone, read_weights
 from models.encoders import get_encoder
 from models.layers import Conv2d
@@ -150,8 +151,9 @@ def output_file(config: Config, example: str) -> Path:
     out = Path(config.out)
     if out.is_dir():
         raise UserError(f"--out {out} is a folder. Name a file, such as {out / example}.")
-    if os.path.realpath(out) in [os.path.realpath(path) for path in (*config.data_path, config.init_weight or ".")]:
-        raise UserError(f"--out {out} is one of this command's inputs. Name another file.")
+    inputs = (*config.data_path, (config.init_weight or ".").removeprefix("ws:"))
+    if belongs_to_run(out) or os.path.realpath(out) in map(os.path.realpath, inputs):
+        raise UserError(f"--out {out} is a run's file, or one of this command's inputs. Name another file.")
     dist.on_master(lambda: writable_folder(out.parent))
     return out
 

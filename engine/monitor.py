@@ -31,16 +31,15 @@ SHOWN_QUERIES, SHOWN_NEIGHBOURS, SHOWN_VIEWS, SHOWN_IMAGES = 6, 6, 4, 13
 
 
 class Monitor:
-    """Held-out `queries` look for their neighbours in a `bank` of training images. All but `write_evidence` is collective."""
+    """Held-out `queries` look for their neighbours in a `bank` of training images.
+
+    All but `write_evidence` is collective.
+    """
 
     def __init__(self, config: Config, splits: Splits, pixel_format: PixelFormat, run_dir: Path) -> None:
         self.evaluator = Evaluator(config, pixel_format)
-        self.run_dir, self.seed, self.knn_k, self.training_images = (
-            run_dir,
-            config.seed,
-            config.knn_k,
-            len(splits.train),
-        )
+        self.run_dir, self.seed, self.knn_k = run_dir, config.seed, config.knn_k
+        self.training_images = len(splits.train)
         self.bank, self.queries, self.labelled = _choose_images(config, splits)
         self.images_per_score = len(self.bank) + len(self.queries)
         values = self.images_per_score * pixel_format.channels * self.evaluator.size[0] * self.evaluator.size[1]
@@ -74,11 +73,8 @@ class Monitor:
         if step == 0:
             self.start = self.latest
         elif "predicted" in self.start and "predicted" in self.latest:
-            before_q, after_q, labels_q = (
-                self.start["predicted"],
-                self.latest["predicted"],
-                torch.tensor(self.queries.labels),
-            )
+            before_q, after_q = self.start["predicted"], self.latest["predicted"]
+            labels_q = torch.tensor(self.queries.labels)
             both = (before_q >= 0) & (after_q >= 0)
             gain = scores.paired_gain((before_q == labels_q)[both], (after_q == labels_q)[both])
             metrics["gain"], metrics["gain_margin"] = gain

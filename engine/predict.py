@@ -27,7 +27,7 @@ def run(config: Config) -> None:
     out, weights = output_file(config, "predictions.csv"), open_weights(config)
     if not weights.head or not weights.classes:
         raise UserError(
-            f"There is no classifier in {weights.origin}. Train one with finetune, and give its folder as --init_weight."
+            f"There is no classifier in {weights.origin}. Train one with finetune, and give that run's folder."
         )
     source, classes = open_all(config), weights.classes
     encoder, evaluator = load_frozen(config, weights, source)

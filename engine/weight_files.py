@@ -12,6 +12,8 @@ import torch
 
 from configs.errors import UserError
 
+RUN_FILES = ("best.pth", "checkpoint.pth", "last.pth", "encoder.pth")  # the first that a folder has stands for it
+
 
 class _Ignored:
     """Stands in for what other trainers save beside their weights, so that not even those classes' code runs."""
@@ -50,6 +52,12 @@ _STAND_INS: list[Any] = [
 _STAND_INS.append((_empty_dict, "collections.defaultdict"))
 
 
+def belongs_to_run(path: Path) -> bool:
+    """Whether `path` is a run's weights, settings or metrics, which no command's --out may replace."""
+    is_run = (path.parent / "config.yaml").exists() and any((path.parent / name).exists() for name in RUN_FILES)
+    return is_run and (path.name in (*RUN_FILES, "config.yaml", "metrics.jsonl") or path.match("checkpoint*.pth"))
+
+
 def read_file(path: Path) -> Any:
     """The content of a torch or safetensors file, whatever its name, with tensors on the CPU."""
     try:
@@ -61,9 +69,12 @@ def read_file(path: Path) -> Any:
                     raise UserError(f"{path} is damaged: {damaged} fails its checksum. Copy or download it again.")
         elif start[8:] == b"{":
             return safetensors.torch.load(path.read_bytes())
-        with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings(action="ignore"):
-            with path.open("rb") as file:
-                return torch.load(file, map_location="cpu", weights_only=True)
+        with (
+            torch.serialization.safe_globals(_STAND_INS),
+            warnings.catch_warnings(action="ignore"),
+            path.open("rb") as file,
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except UserError:
         raise
     except PermissionError as error:

@@ -15,7 +15,7 @@ from torch import nn
 
 from configs.errors import UserError, suggest
 from configs.schema import Config
-from engine.weight_files import read_file
+from engine.weight_files import RUN_FILES, read_file
 from models import layouts
 from models.encoders import MINI, RESNET
 from models.folding import State, fold, is_standardized, plain_name, unfold
@@ -24,7 +24,6 @@ from utils.checkpoint import FORMAT_VERSION
 log = logging.getLogger("diptych")
 
 SETTINGS = ("model", "stem", "channels", "input_size", "mean", "std", "pixel_range")
-RUN_FILES = ("best.pth", "checkpoint.pth", "last.pth", "encoder.pth")  # the first that a folder has stands for it
 TIMM_FOLDER_VERSION = 1
 
 

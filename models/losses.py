@@ -14,7 +14,7 @@ import dist
 
 
 def log_softmax_with_factors(logits: Tensor, log_factor: float = 1.0, neg_factor: float = 1.0) -> Tensor:
-    """`x_i - log_factor * log(exp x_i + neg_factor * sum of the other exp x_j)` along the last axis, without overflow."""
+    """`x_i - log_factor * log(exp x_i + neg_factor * sum of the other exp x_j)` on the last axis, without overflow."""
     if neg_factor == 0 or logits.shape[-1] == 1:
         return logits * (1 - log_factor)
     # Taking a term back out of the total is safe for all but the largest, which gets a sum of its own.

@@ -48,7 +48,7 @@ def thumbnail(image_hw3: np.ndarray) -> str:
 
 
 def confusion_table(predicted_n: np.ndarray, labels_n: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
-    """Counts by true class (rows) and prediction. Of many classes, those with the most errors; the rest share a column."""
+    """Counts by true class (rows) and prediction. Of many classes, those with fewer errors share one column."""
     errors_c = np.bincount(labels_n[predicted_n != labels_n], minlength=len(classes))
     shown = np.sort(np.argsort(-errors_c, kind="stable")[:SHOWN_CLASSES])
     place_c = np.full(len(classes), len(shown))

@@ -26,7 +26,8 @@ h3 { font-size: 14px; margin: 0 0 4px } ul { margin: 0; padding-left: 18px } p.n
 .kind { background: {{ tone }}; color: #fff; border-radius: 99px; padding: 3px 12px; font-size: 12px;
   font-weight: 600; letter-spacing: .05em; text-transform: uppercase }
 .grid { display: grid; gap: 12px; grid-template-columns: repeat(auto-fit, minmax(min(320px, 100%), 1fr)) }
-.verdict .grid { margin-top: 14px; gap: 12px 28px } .charts { grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
+.verdict .grid { margin-top: 14px; gap: 12px 28px }
+.charts { grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
 .facts { display: flex; flex-wrap: wrap; gap: 8px 36px; margin-top: 12px }
 dt, figcaption { font-size: 12.5px } dd { margin: 0; font-size: 18px; font-weight: 600 }
 svg { width: 100%; height: auto } svg text { font-family: inherit !important }
@@ -47,7 +48,8 @@ details div { break-inside: avoid } details dt, details dd { display: inline; fo
 </style></head><body><main>
 {% macro picture(item, like=none, first=false) %}
 <td class="{{ 'first' if first }} {{ 'miss' if like and item.label != like.label }}">
-{% if item.image %}<img src="data:image/jpeg;base64,{{ item.image }}" alt="{{ item.name }}" title="{{ item.name }}">{% endif %}
+{% if item.image %}
+<img src="data:image/jpeg;base64,{{ item.image }}" alt="{{ item.name }}" title="{{ item.name }}">{% endif %}
 <small title="{{ item.name }}">{{ item.label or item.name.rpartition('/')[2] }}</small></td>
 {% endmacro %}
 <header>Diptych report on <b>{{ name }}</b></header>
@@ -57,17 +59,20 @@ details div { break-inside: avoid } details dt, details dd { display: inline; fo
 <div><h3>{{ title }}</h3><ul>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul></div>
 {% endfor %}
 </div></section>
-<dl class="card facts">{% for key, value in facts.items() %}<div><dt>{{ key }}</dt><dd>{{ value }}</dd></div>{% endfor %}</dl>
+<dl class="card facts">
+{% for key, value in facts.items() %}<div><dt>{{ key }}</dt><dd>{{ value }}</dd></div>{% endfor %}</dl>
 
 {% if charts %}<h2>Curves</h2><div class="grid charts">
 {% for chart in charts %}
-<figure class="card"><h3>{{ chart.title }}</h3>{{ chart.svg | safe }}<figcaption>{{ chart.caption }}</figcaption></figure>
+<figure class="card"><h3>{{ chart.title }}</h3>{{ chart.svg | safe }}
+<figcaption>{{ chart.caption }}</figcaption></figure>
 {% endfor %}
 </div>{% endif %}
 
 {% if evidence.confusion %}{% set matrix = evidence.confusion %}<h2>Confusion matrix</h2>
 <p class="note">Held-out images at step {{ evidence.step }}. Rows are true classes and columns are predictions.
-{% if matrix.hidden %}These are the classes with the most errors; {{ matrix.hidden }} more share a column.{% endif %}</p>
+{% if matrix.hidden %}These are the classes with the most errors; {{ matrix.hidden }} more share a column.{% endif %}
+</p>
 <div class="card wide"><table class="matrix"><thead><tr><td></td>
 {% for class in matrix.classes + (["any other"] if matrix.hidden else []) + ["recall"] %}
 <th><span title="{{ class }}">{{ class }}</span></th>{% endfor %}</tr></thead>
@@ -80,7 +85,8 @@ details div { break-inside: avoid } details dt, details dd { display: inline; fo
 {% endfor %}</table></div>{% endif %}
 
 {% if evidence.views %}<h2>Sample views</h2>
-<p class="note">Each column is one image, as the model saw it. What you want recognised should survive in every view.</p>
+<p class="note">Each column is one image, as the model saw it.
+What you want recognised should survive in every view.</p>
 <div class="card wide"><table class="pictures">{% for view in evidence.views %}<tr>
 {% for image in view %}<td><img src="data:image/jpeg;base64,{{ image }}" alt="a training view"></td>{% endfor %}
 </tr>{% endfor %}</table></div>{% endif %}
@@ -90,14 +96,16 @@ details div { break-inside: avoid } details dt, details dd { display: inline; fo
 {% if top.query.label %}A red frame marks a neighbour of another class.{% endif %}</p>
 <div class="card wide"><table class="pictures"><tr><th>Image</th>
 {% if top.before %}<th class="first" colspan="{{ top.before | length }}">Before: the starting weights</th>{% endif %}
-{% if top.after %}<th class="first" colspan="{{ top.after | length }}">After: step {{ evidence.step }}</th>{% endif %}</tr>
+{% if top.after %}<th class="first" colspan="{{ top.after | length }}">After: step {{ evidence.step }}</th>{% endif %}
+</tr>
 {% for row in evidence.neighbours %}<tr>{{ picture(row.query) }}
 {% for item in row.before %}{{ picture(item, row.query, loop.first) }}{% endfor %}
 {% for item in row.after %}{{ picture(item, row.query, loop.first) }}{% endfor %}
 </tr>{% endfor %}</table></div>{% endif %}
 
 {% if settings %}<details class="card"><summary>Settings</summary><dl>
-{% for key, value in settings.items() if value is not none %}<div><dt>{{ key }}</dt> <dd>{{ value }}</dd></div>{% endfor %}
+{% for key, value in settings.items() if value is not none %}
+<div><dt>{{ key }}</dt> <dd>{{ value }}</dd></div>{% endfor %}
 </dl></details>{% endif %}
 </main></body></html>
 """

@@ -49,7 +49,7 @@ class Run:
 
 @dataclass
 class Verdict:
-    kind: str  # better, no better, worse, collapsed, starved of data, classifier or cannot tell
+    kind: str  # better, no better, worse, collapsed, starved of data or cannot tell
     headline: str
     findings: list[str] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
@@ -134,14 +134,12 @@ def _classifier(run: Run, last: Row) -> Verdict:
     top1, gain, margin = last["val_top1"], last["gain"], last["gain_margin"]
     spread = accuracy_margin(top1, run.queries) if run.queries else 0.0
     score = f"{top1:.1f}% ± {spread:.1f} of {run.queries:,}" if run.queries else f"{top1:.1f}% of the"
-    verdict = Verdict("classifier", f"The classifier labels {score} held-out images correctly.")
-    if gain > margin:
-        verdict.kind, relation = "better", "better than"
-    else:
-        verdict.kind, relation = ("worse", "worse than") if gain < -margin else ("no better", "no better than")
+    kind = "better" if gain > margin else "worse" if gain < -margin else "no better"
+    verdict = Verdict(kind, f"The classifier labels {score} held-out images correctly.")
+    if kind != "better":
         verdict.advice.append("Train for longer or at another --base_lr, or keep the starting weights and use linear.")
     verdict.findings.append(
-        f"That is {relation} the starting weights, whose nearest neighbours score {top1 - gain:.1f}% "
+        f"That is {kind} than the starting weights, whose nearest neighbours score {top1 - gain:.1f}% "
         f"({gain:+.1f} ± {margin:.1f} points)."
     )
     verdict.findings.append(f"With every class counted alike, the accuracy is {last['val_balanced']:.1f}%.")

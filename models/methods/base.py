@@ -51,6 +51,10 @@ class Method(nn.Module):
     def sync_average(self) -> None:
         """Restart any moving average from the trained network, after weights have been loaded into that."""
 
+    def handed_on(self) -> nn.ModuleDict:
+        """What is scored and saved for use: the `encoder`, and for a classifier its `head`."""
+        return nn.ModuleDict({"encoder": self.encoder})
+
     def pictures(self, inputs: Inputs) -> dict[str, Tensor]:
         """Batches of normalised images for TensorBoard. Called on the master alone, in evaluation mode."""
         return {}

@@ -1,0 +1,21 @@
+# SparK's published ImageNet recipe for ResNet-50. Source: github.com/keyu-tian/SparK, pretrain/utils/arg_util.py.
+# Its authors report 80.6 top-1 after finetuning. It has not been run here.
+method: spark
+model: resnet50
+input_size: 224
+mean: [0.485, 0.456, 0.406]
+std: [0.229, 0.224, 0.225]
+views: crop
+mask: 0.6
+decoder_width: 768
+dp: 0  # the model's default, 0.05
+sbn: true
+bs: 4096
+ep: 1600
+wp_ep: 40
+opt: lamb
+base_lr: 2.0e-4
+ada: 0  # the model's default, 0.95
+wd: 0.04
+wde: 0.2
+clip: 5

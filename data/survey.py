@@ -1,0 +1,70 @@
+"""One pass over every image of a source, on all cores: what each one is, and which are the same."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from data.decode import jpeg_size
+from data.formats import Unreadable, identify
+from data.index import progress_bar
+from data.sources import Source
+from data.workers import Workers
+
+T = TypeVar("T")
+WHOLE_SIDE = 4096  # only a JPEG with twice this short side, beyond 100 megapixels or so, is read at reduced scale
+JOB_IMAGES, JOB_BYTES = 256, 4 << 20
+FACTS = np.dtype([("height", "i4"), ("width", "i4"), ("bands", "i4"), ("depth", "S7"), ("digest", "S16")])
+
+
+def for_each_image(function: Callable[[int], T], source: Source, workers: int, title: str) -> Generator[T | Unreadable, None, None]:
+    """`function(index)` for each image, in order, or the reason why it could not be read."""
+
+    def attempt(index: int) -> T | Unreadable:
+        try:
+            return function(index)
+        except Unreadable as error:
+            return Unreadable(str(error))  # without the traceback, which holds the file's bytes
+
+    step = int(np.clip(JOB_BYTES / max(1, source.column("sizes").mean()), 1, JOB_IMAGES))
+    jobs = [range(start, min(start + step, len(source))) for start in range(0, len(source), step)]
+    pool = Workers(lambda job: [attempt(index) for index in job], min(workers, len(jobs)) if len(jobs) > 1 else 0)
+    with contextlib.closing(pool), progress_bar(title, len(source)) as progress:
+        for results in pool.map(jobs):
+            yield from results
+            progress.update(len(results))
+
+
+def survey(source: Source, workers: int) -> tuple[np.ndarray, dict[int, str]]:
+    """A row of FACTS for each image, and the reasons of those that are unreadable."""
+    facts, reasons = np.zeros(len(source), FACTS), {}
+    for index, result in enumerate(for_each_image(partial(_inspect, source), source, workers, "Reading")):
+        if isinstance(result, Unreadable):
+            reasons[index] = str(result)
+        else:
+            facts[index] = result
+    return facts, reasons
+
+
+def _inspect(source: Source, index: int) -> tuple[int, int, int, str, bytes]:
+    raw_hwc = np.ascontiguousarray(source.read(index, WHOLE_SIDE))
+    height, width, bands = raw_hwc.shape
+    store, row = source.locate(index)
+    if min(height, width) >= WHOLE_SIDE and identify(store.head(row, 4)) == "JPEG":
+        with contextlib.suppress(OSError):  # Pillow does not open a 12-bit JPEG, which is never reduced
+            height, width = jpeg_size(store.head(row, 2**31))
+    digest = hashlib.sha256(f"{raw_hwc.shape}{raw_hwc.dtype.name}".encode())
+    digest.update(raw_hwc.data)
+    return height, width, bands, raw_hwc.dtype.name, digest.digest()[:16]
+
+
+def find_duplicates(digests: np.ndarray) -> list[np.ndarray]:
+    """The positions of each set of images with the same pixels, in the order of their first."""
+    _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    repeated = np.flatnonzero(counts[kinds] > 1)
+    repeated = repeated[np.argsort(kinds[repeated], kind="stable")]
+    sets = np.split(repeated, np.flatnonzero(np.diff(kinds[repeated])) + 1) if len(repeated) else []
+    return sorted(sets, key=lambda members: members[0])
