@@ -1,6 +1,7 @@
 """What the benchmarks share: running a command while watching its memory, and naming the hardware."""
 
 import contextlib
+import json
 import os
 import platform
 import subprocess
@@ -66,3 +67,16 @@ def hardware() -> str:
         name = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
     gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
     return f"{gpu}{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
+
+
+def training_rows(run_dir: Path) -> list[dict]:
+    rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if "loss" in row]
+
+
+def images_per_sec(rows: list[dict], skip: int = 1) -> float:
+    """From files to optimizer step, over all steps after the first `skip` rows."""
+    spans = [
+        (row["step"] - before["step"], row["images_per_sec"]) for before, row in zip(rows[skip - 1 :], rows[skip:])
+    ]
+    return sum(steps for steps, _ in spans) / sum(steps / speed for steps, speed in spans)

@@ -14,6 +14,7 @@ from configs.schema import FIELDS
 from configs.values import convert, kind_of
 
 RECIPES = Path(__file__).parent
+SETTINGS_VERSION = 1  # of a run's config.yaml
 # Each command, and the flags that it cannot do without.
 COMMANDS = {
     "pretrain": ("exp_dir",),
@@ -72,6 +73,10 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
     flags = vars(namespace)
     recipe = read_recipe(flags.pop("config")) if "config" in flags else {}
     given = overlay(recipe, {name: convert(FIELDS, name, value) for name, value in flags.items() if value != ""})
+    if command == "finetune" and given.setdefault("method", command) != command:
+        raise UserError(f"finetune cannot use the settings of --method {given['method']}. Leave those out.")
+    if command == "pretrain" and given.get("method") == "finetune":
+        raise UserError("These settings are for finetuning. Put the command `finetune` first.")
     if missing := [f"--{name}" for name in COMMANDS[command] if not given.get(name)]:
         raise UserError(f"{command} needs {' and '.join(missing)}. See --help.")
     return command, given
@@ -107,6 +112,8 @@ def read_recipe(name: str) -> dict[str, Any]:
         return {}
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`, with the flags' names as keys.")
+    if (version := values.pop("format_version", 1)) not in range(1, SETTINGS_VERSION + 1):
+        raise UserError(f"{path} has format version {version}, from a newer Diptych. Upgrade Diptych.")
 
     def flag_name(key: object) -> str:
         return str(key).strip().lstrip("-").lower().replace("-", "_")

@@ -1,6 +1,7 @@
 """Every setting, typed, frozen and validated. A field's name is its flag and its YAML key."""
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -155,6 +156,11 @@ class Config:
 
     def replace(self, **changes: Any) -> "Config":
         return Config.from_dict(self.to_dict() | changes)
+
+    def with_absolute_paths(self) -> "Config":
+        """A run may be resumed from another directory."""
+        paths = [path if "://" in path or not path.strip() else os.path.abspath(path) for path in self.data_path]
+        return self.replace(data_path=paths, eval_path=self.eval_path and os.path.abspath(self.eval_path))
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}

@@ -96,9 +96,7 @@ class IndexBuilder:
     def __len__(self) -> int:
         return len(self.columns["ends"])
 
-    def add(
-        self, name: str, size: int, label: str | None, is_val: int, group: str | None = None, **extra: int
-    ) -> None:
+    def add(self, name: str, size: int, label: str | None, is_val: int, group: str | None = None, **extra: int) -> None:
         columns = self.columns
         self.names += os.fsencode(name) + b"\0"
         columns["ends"].append(len(self.names))

@@ -64,7 +64,9 @@ def scan_list(path: str, label_column: str | None, group_column: str | None) -> 
         elif (suffix := suffix_of(name)) in FOREIGN_SUFFIXES:
             builder.add_foreign(name, FOREIGN_SUFFIXES[suffix])
         else:
-            builder.add(name, size, labels.clean(row.cell(columns.label)), SPLITS[split], row.cell(columns.group) or None)
+            builder.add(
+                name, size, labels.clean(row.cell(columns.label)), SPLITS[split], row.cell(columns.group) or None
+            )
             lines.append(row.line)
             hashes.append(hash(name))
             if size < 0:
@@ -82,7 +84,9 @@ def scan_list(path: str, label_column: str | None, group_column: str | None) -> 
     reasons = {**left_out, "repeat an earlier path": lines_n[repeated], "are in the split 'test'": lines_n[unused]}
     for why, where in reasons.items():
         if len(where):
-            index.meta["notes"].append(f"{path}: leaving out {len(where):,} rows that {why}, the first on line {where[0]}.")
+            index.meta["notes"].append(
+                f"{path}: leaving out {len(where):,} rows that {why}, the first on line {where[0]}."
+            )
     index.meta["notes"] += columns.notes + [f"{path}: {note}" for note in labels.notes[:5]]
     return index
 

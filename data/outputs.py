@@ -22,7 +22,11 @@ def refuse_data_folder(out: Path, data_paths: Sequence[str]) -> None:
 
 
 def refuse_holding_data(folder: Path, source: Source) -> None:
-    if any(Path(os.path.realpath(store.root)).is_relative_to(os.path.realpath(folder)) for store in source.stores if store.root):
+    if any(
+        Path(os.path.realpath(store.root)).is_relative_to(os.path.realpath(folder))
+        for store in source.stores
+        if store.root
+    ):
         raise UserError(f"{folder} holds the data, where nothing is written. Give another --out.")
 
 

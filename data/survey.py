@@ -20,7 +20,9 @@ JOB_IMAGES, JOB_BYTES = 256, 4 << 20
 FACTS = np.dtype([("height", "i4"), ("width", "i4"), ("bands", "i4"), ("depth", "S7"), ("digest", "S16")])
 
 
-def for_each_image(function: Callable[[int], T], source: Source, workers: int, title: str) -> Generator[T | Unreadable, None, None]:
+def for_each_image(
+    function: Callable[[int], T], source: Source, workers: int, title: str
+) -> Generator[T | Unreadable, None, None]:
     """`function(index)` for each image, in order, or the reason why it could not be read."""
 
     def attempt(index: int) -> T | Unreadable:

@@ -27,7 +27,7 @@ from engine.monitor import RawPixels
 from engine.report import read_rows
 from engine.weight_files import belongs_to_run
 from engine.weights import Weights, apply_settings, load_backbone, read_weights
-from models.encoders import get_encoder
+from models.encoders import get_encoder, seed_weights
 from models.layers import Conv2d
 from utils.files import write_error
 
@@ -59,7 +59,7 @@ def load_frozen(config: Config, weights: Weights, source: Source) -> tuple[nn.Mo
     log.info(f"{'Raw pixels' if weights is PIXELS else config.model} at {height}x{width}, in {evaluator.precision}.")
     if weights is PIXELS:
         return RawPixels(), evaluator
-    torch.manual_seed(config.seed)
+    seed_weights(config.seed)
     encoder = get_encoder(
         need(config.model), channels=need(config.channels), stem=need(config.stem), input_size=config.input_size
     )

@@ -102,7 +102,9 @@ def _write_pixels(
             builder.add(name + place, image_hwc.nbytes, label, is_val, group, offsets=file.tell(), **form)
             file.write(image_hwc.data)
 
-    with contextlib.closing(for_each_image(partial(_prepare, source, size, tile), source, workers, "Packing")) as results:
+    with contextlib.closing(
+        for_each_image(partial(_prepare, source, size, tile), source, workers, "Packing")
+    ) as results:
         for index, result in enumerate(results):
             try:
                 if isinstance(result, Unreadable):

@@ -36,7 +36,7 @@ def open_eval_path(config: Config) -> Splits | None:
     if not config.eval_path:
         return None
     splits = open_data([config.eval_path], label_column=config.label_column, group_column=config.group_column)
-    if not splits.classes:
+    if not splits.all.classes:
         raise UserError(
             f"--eval_path {config.eval_path} has no labels. Give class folders, or a CSV file with a label column."
         )

@@ -51,6 +51,11 @@ class MiniResNet(nn.Module):
         return x.mean((2, 3))
 
 
+def seed_weights(seed: int) -> None:
+    """The CPU generator would drop a seed's high bits."""
+    torch.manual_seed((seed ^ seed >> 32) % 2**32)
+
+
 def get_encoder(
     name: str,
     *,

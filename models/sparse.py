@@ -157,7 +157,9 @@ def _check(trial: nn.Module, block: Block, step: Callable[..., Tensor], patch: i
     except (RuntimeError, KeyError, IndexError):
         same = False
     if not same:
-        raise Unmaskable(f"a layer up to the end of {block.name} mixes positions, and is no zero-padded convolution or pool")
+        raise Unmaskable(
+            f"a layer up to the end of {block.name} mixes positions, and is no zero-padded convolution or pool"
+        )
 
 
 def _freeze_head(backbone: nn.Module, blocks: list[Block]) -> None:

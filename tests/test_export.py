@@ -23,7 +23,7 @@ from engine.targets import to_onnx, to_timm
 from engine.weights import read_weights
 from models.encoders import get_encoder
 
-CLASSES = ["cat", "it's \"a\" dog", "鳥"]
+CLASSES = ["cat", 'it\'s "a" dog', "鳥"]
 
 
 @pytest.fixture(autouse=True)

@@ -138,7 +138,10 @@ def test_convnext_under_autocast_trains_all_but_its_head():
     assert rebuilt.dtype == torch.bfloat16
     assert loss.item() == pytest.approx(loss_of(method, inputs).item(), abs=1e-2)
     assert all(gradient.abs().sum() > 0 for gradient in gradients(method).values())
-    assert [name for name, p in encoder.named_parameters() if not p.requires_grad] == ["head.norm.weight", "head.norm.bias"]
+    assert [name for name, p in encoder.named_parameters() if not p.requires_grad] == [
+        "head.norm.weight",
+        "head.norm.bias",
+    ]
     # As in the authors' ConvNeXt-S: LayerNorm, and no projection where the widths agree.
     assert {"densify_norms.0.running_mean", "densify_projs.0.weight"}.isdisjoint(method.state_dict())
 

@@ -32,7 +32,7 @@ class Console(logging.Handler):
         except pytz.UnknownTimeZoneError:
             raise UserError(f"There is no time zone '{name}'. {suggest(str(name), pytz.all_timezones)}") from None
 
-    def back_up_to(self, folder: Path) -> None:
+    def back_up_to(self, folder: Path | None) -> None:
         self.folder = folder
         self._back_up()
 

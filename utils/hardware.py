@@ -5,12 +5,14 @@ import ctypes
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
 import dist
+from configs.errors import UserError
 
 
 def usable_cores() -> int:
@@ -96,3 +98,16 @@ def peak_memory_mb(device: torch.device) -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+@contextlib.contextmanager
+def explaining_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+            raise
+        raise UserError(
+            "Out of memory. A higher --accum_steps, or --grad_checkpoint, gives the same run in less; "
+            "a new run can also lower --bs or --input_size."
+        ) from None

@@ -1,0 +1,5 @@
+# MoCo v2's defaults. The model, batch, input size and length are fitted to the data.
+method: moco
+opt: adamw
+base_lr: 0.016
+wd: 0.05

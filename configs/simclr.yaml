@@ -1,0 +1,5 @@
+# SimCLR's defaults. The model, batch, input size and length are fitted to the data.
+method: simclr
+opt: adamw
+base_lr: 0.016
+wd: 0.05

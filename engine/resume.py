@@ -1,0 +1,103 @@
+"""Which checkpoint a launch continues, and with which settings."""
+
+import logging
+import os
+from typing import Any
+
+import dist
+from configs.arguments import LENGTHS
+from configs.errors import UserError
+from configs.schema import FIELDS, Config
+from data.fingerprint import describe_changes
+from data.sources import Splits
+from engine.run_folder import RunFolder
+from utils import hardware
+from utils.checkpoint import read_checkpoint
+
+log = logging.getLogger("diptych")
+
+State = dict[str, Any]
+# These describe one launch, so a later one does not inherit them.
+LAUNCH_ONLY = (
+    "exp_dir", "resume_from", "stop_after_steps", "accum_steps", "grad_checkpoint", "compile", "deterministic",
+    "dataloader_workers", "timeout", "profile", "tb_lg_dir",
+)  # fmt: skip
+
+
+def find_checkpoint(folder: RunFolder, given: dict[str, Any]) -> State | None:
+    """The folder's own, or that of --resume_from if it is further on. So a requeued command does not go back."""
+    state = folder.read_checkpoint()
+    if state:
+        _check_resumable(state, folder.path)
+    if path := given.get("resume_from"):
+        path = os.path.join(path, "checkpoint.pth") if os.path.isdir(path) else path
+        other = dist.on_master(lambda: _check_resumable(read_checkpoint(path), path))
+        if state and state["step"] and (names := _contradictions(state, _fixed(other))):
+            raise UserError(
+                f"{folder.path} holds another run than --resume_from {path} ({names[0]}). Choose another --exp_dir."
+            )
+        return state if state and state["step"] and state["step"] >= other["step"] else other
+    if state and state["step"] == 0 and (_contradictions(state, given) or _fixed_given(state).keys() - given.keys()):
+        log.info(f"{folder.path} holds no trained step, so it starts anew with these settings.")
+        return None
+    return state
+
+
+def _check_resumable(state: State, origin: object) -> State:
+    if not {"args", "given", "module", "optimizer", "step"} <= state.keys():
+        raise UserError(f"{origin} holds weights but no training state. To start from them, use --init_weight.")
+    return state
+
+
+def _fixed(state: State) -> dict[str, Any]:
+    config = Config.from_dict(state["args"])
+    return {name: getattr(config, name) for name, field in FIELDS.items() if not field.metadata["free"]}
+
+
+def _fixed_given(state: State) -> dict[str, Any]:
+    return {name: value for name, value in state["given"].items() if not FIELDS[name].metadata["free"]}
+
+
+def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
+    """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
+    stored, first = _fixed(state), Config.from_dict(state["given"])
+    asked, shown = Config(**given).to_dict(), Config.from_dict(state["args"]).to_dict()
+    return [
+        f"--{name} {asked[name]} where the run has {shown[name]}"
+        for name, value in given.items()
+        if name in stored and value != stored[name] and not (name in state["given"] and value == getattr(first, name))
+        if (name, value) not in (("precision", "auto"), ("init_weight", "random" if not stored["init_weight"] else ""))
+    ]
+
+
+def resumed_config(state: State, given: dict[str, Any]) -> Config:
+    if not state["is_pretrain"] and "method" not in given:
+        raise UserError(
+            "This checkpoint is of a finetuning run. Continue it with `finetune`, or use another --exp_dir."
+        )
+    if found := _contradictions(state, given):
+        longer = any(text.split()[0][2:] in LENGTHS for text in found)
+        raise UserError(
+            f"These settings contradict the checkpoint: {'; '.join(found)}. Leave them out to resume, or choose "
+            f"another --exp_dir{', with this run as --init_weight to train it further' * longer}."
+        )
+    changes = {name: FIELDS[name].default for name in LAUNCH_ONLY}
+    changes |= {name: value for name, value in given.items() if FIELDS[name].metadata["free"]}
+    config = Config.from_dict(state["args"] | changes).with_absolute_paths()
+    if config.precision == "bf16" and state["given"].get("precision", "auto") == "auto":
+        precision = dist.broadcast_object(hardware.pick_precision("auto", dist.get_device()))
+        if precision != config.precision:
+            log.warning(f"This hardware has no native bf16, so the run continues in {precision}.")
+            config = config.replace(precision=precision)
+    return config
+
+
+def check_data(state: State, splits: Splits) -> None:
+    if not state["is_pretrain"] and state["classes"] != splits.train.classes:
+        differing = sorted(set(state["classes"]) ^ set(splits.train.classes))
+        raise UserError(
+            f"The classes differ from the checkpoint's ({', '.join(differing[:5]) or 'in their order'}). "
+            "Restore them, or finetune into a new --exp_dir."
+        )
+    if changes := dist.on_master(lambda: describe_changes(state["data"], splits.train)):
+        log.warning(f"The files have changed since the checkpoint: {changes}. The run goes on, on its schedule.")
