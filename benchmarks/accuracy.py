@@ -2,8 +2,8 @@
 
     python benchmarks/accuracy.py CIFAR10 OUT [--only lightly fast_1]
 
-CIFAR10 has train/ and val/. The score is kNN with k 200 and all training images as the bank. A time is that of the whole
-command for Diptych, and of the training steps alone for lightly. Runs that OUT already holds are not repeated.
+CIFAR10 has train/ and val/. The score is kNN with k 200 and all training images as the bank. A time is that of the
+whole command for Diptych, and of the training steps alone for lightly. Runs that OUT already holds are not repeated.
 """
 
 import argparse

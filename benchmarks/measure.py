@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import platform
 import subprocess
@@ -42,8 +43,8 @@ def tree_megabytes(pid: int) -> float:
     return total / 1e6
 
 
-def run(*command: object, every: float = 2.0) -> Measured:
-    """Run a command to its end, sampling the memory of all its processes."""
+def run(*command: object, every: float = 2.0, limit: float = math.inf) -> Measured:
+    """Run a command to its end, or stop it after `limit` seconds, sampling the memory of all its processes."""
     started, memory = time.perf_counter(), []
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=subprocess.STDOUT)
@@ -51,9 +52,11 @@ def run(*command: object, every: float = 2.0) -> Measured:
             memory.append((time.perf_counter() - started, tree_megabytes(process.pid)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(every)
+            if time.perf_counter() - started > limit:
+                process.terminate()
         output.seek(0)
         text = output.read()
-    if process.returncode:
+    if process.returncode and time.perf_counter() - started < limit:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{text}")
     return Measured(text, time.perf_counter() - started, memory)
 
@@ -69,8 +72,8 @@ def hardware() -> str:
     return f"{gpu}{name}, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
-def training_rows(run_dir: Path) -> list[dict]:
-    rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+def training_rows(run_dir: Path | str) -> list[dict]:
+    rows = map(json.loads, Path(run_dir, "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if "loss" in row]
 
 
@@ -80,3 +83,19 @@ def images_per_sec(rows: list[dict], skip: int = 1) -> float:
         (row["step"] - before["step"], row["images_per_sec"]) for before, row in zip(rows[skip - 1 :], rows[skip:])
     ]
     return sum(steps for steps, _ in spans) / sum(steps / speed for steps, speed in spans)
+
+
+def torchrun(ranks: int, *options: object) -> list[str]:
+    """On this machine alone, at a free port."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return [*launcher, "--nproc_per_node", str(ranks), *map(str, options), MAIN[1]]
+
+
+def require_same_run(first: Path, second: Path) -> None:
+    import torch
+
+    logged = [[(row["step"], row["loss"]) for row in training_rows(run)] for run in (first, second)]
+    if not logged[0] or logged[0] != logged[1]:
+        raise SystemExit("The logged losses differ.")
+    states = (torch.load(run / "checkpoint.pth", weights_only=True) for run in (first, second))
+    torch.testing.assert_close(*([state["module"], state["optimizer"]["state"]] for state in states), rtol=0, atol=0)

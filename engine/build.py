@@ -15,7 +15,7 @@ from data.pixels import PixelFormat
 from data.sources import Source, Splits, open_data
 from data.views import ViewMaker
 from engine.splits import open_labelled
-from models.encoders import get_encoder, seed_weights
+from models.encoders import get_encoder, probe_width, seed_weights
 from models.methods import get_method
 from models.methods.base import Method
 from models.norms import group_batch_norms
@@ -48,6 +48,9 @@ def build_method(config: Config, classes: list[str]) -> Method:
         input_size=config.input_size,
         drop_path=need(config.dp),
     )
+    if config.small_views:
+        small, _ = ViewMaker.from_config(config, need(config.input_size)).crops[-1]
+        probe_width(encoder, need(config.model), need(config.channels), small, "--small_size")
     if config.grad_checkpoint and config.method != "spark":  # whose sparse encoder does its own
         try:
             encoder.set_grad_checkpointing(True)

@@ -125,11 +125,12 @@ class Journal:
         }
 
     def _summarise_epoch(self, step: int) -> None:
-        now, left = datetime.now().astimezone(self.zone), self.steps - step
+        now = datetime.now().astimezone(self.zone)
+        spent, left = (timedelta(seconds=round(self.seconds * share)) for share in (1, self.steps / step - 1))
         line = (
             f"{now:%Y-%m-%d %H:%M:%S}  epoch {math.ceil(step / self.epoch_steps)}/"
             f"{math.ceil(self.steps / self.epoch_steps)}  step {step}  loss {self.epoch_loss.global_avg:.4f}  "
-            f"time {timedelta(seconds=round(self.seconds))}  left {timedelta(seconds=round(self.seconds / step * left))}"
+            f"time {spent}  left {left}"
         )
         self.epoch_loss = SmoothedValue()
         try:

@@ -80,7 +80,7 @@ def get_encoder(
         if stem != "standard":
             raise UserError(f"--stem small is for the ResNets and the minis, not for {name}. Leave it out.")
         encoder = _from_library(name, channels, input_size, drop_path)
-        width = _probe_width(encoder, name, channels, input_size or (224, 224))
+        width = probe_width(encoder, name, channels, input_size or (224, 224))
     if own:
         for path, layer in list(encoder.named_modules()):
             if type(layer) is nn.Conv2d:
@@ -147,13 +147,11 @@ def _from_torchvision(name: str, channels: int, input_size: tuple[int, int] | No
 
 
 @torch.no_grad()
-def _probe_width(encoder: nn.Module, name: str, channels: int, size: tuple[int, int]) -> int:
+def probe_width(encoder: nn.Module, name: str, channels: int, size: tuple[int, int], flag: str = "--input_size") -> int:
     try:
         return int(encoder.eval()(torch.zeros(1, channels, *size)).shape[1])
     except (AssertionError, RuntimeError, ValueError) as error:
         reason = str(error).splitlines()[0] if str(error) else type(error).__name__
-        raise UserError(
-            f"{name} cannot take {size[0]}x{size[1]} images ({reason}). Set another --input_size."
-        ) from None
+        raise UserError(f"{name} cannot take {size[0]}x{size[1]} images ({reason}). Set another {flag}.") from None
     finally:
         encoder.train()

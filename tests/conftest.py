@@ -160,7 +160,8 @@ def checkpoint(run):
 def assert_same_run(first, second, tolerance=0.0):
     """The same logged losses, weights, statistics and optimizer state; with no tolerance, the same bits."""
     assert losses(first), "nothing was logged"
-    np.testing.assert_allclose(losses(first), losses(second), rtol=0, atol=tolerance)
+    logged = (np.array(losses(run), float) for run in (first, second))  # a skipped step has None
+    np.testing.assert_allclose(*logged, rtol=0, atol=tolerance)
     one, other = checkpoint(first), checkpoint(second)
     torch.testing.assert_close(one["module"], other["module"], rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(one["optimizer"]["state"], other["optimizer"]["state"], rtol=tolerance, atol=tolerance)

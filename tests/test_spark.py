@@ -50,10 +50,8 @@ def test_the_known_answer_of_the_authors_code():
     assert outside == KNOWN["shapes_outside_the_encoder"]
     for name, parameter in method.named_parameters():
         x = np.random.default_rng([KNOWN["seed"], zlib.crc32(name.encode())]).standard_normal(parameter.shape)
-        if name.endswith("weight"):
-            x = x / math.sqrt(x[0].size) if x.ndim == 4 else 1 + 0.1 * x
-        else:
-            x = 0.1 * x
+        is_weight = name.endswith("weight")
+        x = x / math.sqrt(x[0].size) if is_weight and x.ndim == 4 else is_weight + 0.1 * x
         parameter.data.copy_(torch.from_numpy(x))
     images = torch.from_numpy(np.random.default_rng([KNOWN["seed"], 0]).standard_normal((4, 3, 128, 128))).float()
     visible = KNOWN["visible_patches"]

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: setup demo test test-gpu lint
+
+setup: .venv/.ready
+
+# The editable install brings the `diptych` command and the dependencies.
+.venv/.ready: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --quiet --group dev --editable ".[onnx]"
+	touch $@
+
+demo: setup
+	$(BIN)/python main.py --config demo --exp_dir runs/demo
+
+test: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+test-gpu: setup
+	DIPTYCH_TEST_GPU=1 $(BIN)/python -m pytest -q -rs -m gpu
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,43 @@
+"""`make test-gpu`. Skipped without a GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from conftest import TINY, assert_same_run, losses, run_main
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
+
+
+@pytest.fixture
+def run(images, tmp_path):
+    def launch(name, *flags, ranks=1):
+        base = ("--data_path", images, "--exp_dir", tmp_path / name, "--max_steps", 16, "--deterministic")
+        assert "x cuda" in run_main(*TINY, *base, *flags, ranks=ranks).output
+        return tmp_path / name
+
+    return launch
+
+
+@pytest.mark.parametrize("method", ["moco", "simclr", "spark"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_gpus)])
+def test_each_precision_trains_and_resumes_to_the_same_bits(method, precision, ranks, run):
+    flags = ("--method", method, "--precision", precision)
+    run("parts", *flags, "--stop_after_steps", 3, ranks=ranks)
+    whole = run("whole", *flags, ranks=ranks)
+    assert_same_run(whole, run("parts", *flags, ranks=ranks))
+    assert np.isfinite(losses(whole)[-1][1])
+
+
+@two_gpus
+@pytest.mark.parametrize("method", ["moco", "simclr", "spark"])
+def test_in_fp64_nccl_on_two_gpus_gives_the_run_of_one(method, run):
+    flags = ("--method", method, "--precision", "fp64", "--views_on", "loader")
+    assert_same_run(run("one", *flags), run("two", *flags, ranks=2), 1e-8)
+
+
+@pytest.mark.parametrize("flags", [("--compile",), ("--accum_steps", 2), ("--dataloader_workers", 0)])
+def test_how_a_step_is_computed_changes_only_its_rounding(flags, run):
+    assert_same_run(run("plain", "--precision", "fp64"), run("other", "--precision", "fp64", *flags), 1e-6)
