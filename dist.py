@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -274,6 +275,7 @@ def data_parallel(module: nn.Module) -> nn.Module:
     """DDP, without its buffer broadcasts: every rank computes the same buffers."""
     if get_world_size() == 1:
         return module
+    warnings.filterwarnings("ignore", "Grad strides do not match")  # they differ only along axes of length 1
     wrapper = nn.parallel.DistributedDataParallel
     renamed = "forward_sync_buffers" in inspect.signature(wrapper).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}

@@ -57,6 +57,7 @@ def train(given: dict[str, Any], folder: RunFolder, console: Console) -> int:
         initialize_weight(method, weights)
         method.sync_average()
     schedule = build.build_schedule(config, len(splits.train), state)
+    loader = build.build_loader(config, splits.train, state["step"] if state else 0)
     monitor = Monitor(config, splits, build.pixel_format(config), folder.path)
 
     if folder.claim():  # another launch saved in the meantime
@@ -67,7 +68,7 @@ def train(given: dict[str, Any], folder: RunFolder, console: Console) -> int:
         if state:
             trainer.load_checkpoint(state)
             del state
-        return trainer.run()
+        return trainer.run(loader)
 
 
 def dispatch(argv: Sequence[str], console: Console) -> int:

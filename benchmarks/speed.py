@@ -118,7 +118,7 @@ def time_bare_step(path: str, seconds: float) -> dict:
     config = Config(**read_recipe(path))
     source, feed = build.open_splits(config).train, build.build_feed(config)
     stepper = Stepper(build.build_method(config, []), config, build.build_schedule(config, len(source)))
-    with contextlib.closing(build.build_loader(config, source, feed.views)) as loader:
+    with contextlib.closing(build.build_loader(config, source)) as loader:
         views, labels = feed(next(iter(loader)))
     with FlopCounterMode(display=False) as counter:
         stepper(1, views, labels)

@@ -27,7 +27,7 @@ def fit_steps(config: Config, source: Source, started: float) -> tuple[int, str]
 def _time_step(config: Config, source: Source, patience: float) -> float:
     stepper = Stepper(build.build_method(config, source.classes), config, build.build_schedule(config, len(source)))
     feed, times = build.build_feed(config), list[float]()
-    with contextlib.closing(build.build_loader(config, source, feed.views)) as loader:
+    with contextlib.closing(build.build_loader(config, source)) as loader:
         batches, enough = iter(loader), False
         while not enough:
             before = time.perf_counter()

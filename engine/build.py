@@ -74,13 +74,13 @@ def build_feed(config: Config) -> Feed:
     return Feed(views, need(config.mean), need(config.std), hardware.weight_dtype(config.precision))
 
 
-def build_loader(config: Config, source: Source, views: ViewMaker, step: int = 0) -> Loader:
+def build_loader(config: Config, source: Source, step: int = 0) -> Loader:
     """Its first batch is that of the step after `step`."""
     workers, batch = config.dataloader_workers, need(config.bs)
     return make_loader(
         source,
         pixel_format(config),
-        views,
+        ViewMaker.from_config(config, need(config.input_size)),
         batch_size=batch,
         train=True,
         seed=config.seed,

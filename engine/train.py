@@ -63,7 +63,7 @@ class Trainer:
         self.save_wanted, self.save_at = False, time.monotonic() + 60 * config.save_minutes
         self.sample_views: list[torch.Tensor] = []
 
-    def run(self) -> int:
+    def run(self, loader: Loader) -> int:
         """Train to the end of the schedule, to --stop_after_steps, or until a signal. Returns the exit code."""
         config, journal, self.stop = self.config, self.journal, StopRequest()
         last = self.schedule.steps if config.stop_after_steps is None else config.stop_after_steps
@@ -77,10 +77,7 @@ class Trainer:
             if self.saved_step < 0:
                 self._save()  # at once, so that what was fitted is never fitted again
             self._score_if_due(last)
-            with (
-                contextlib.closing(build.build_loader(config, self.source, self.feed.views, self.step)) as loader,
-                tracing(self.folder.path / "trace.json", config.profile) as profiler,
-            ):
+            with contextlib.closing(loader), tracing(self.folder.path / "trace.json", config.profile) as profiler:
                 for batch in journal.meters.log_every(_or_error(loader), journal.every, last, self.step):
                     self._train_on(self._agree_to_go_on(batch))
                     self._score_if_due(last)

@@ -1,7 +1,6 @@
 """Headless backbones by name."""
 
 import re
-from functools import partial
 from typing import Any
 
 import timm
@@ -41,6 +40,10 @@ class MiniResNet(nn.Module):
         )
         self.grad_checkpointing = False
 
+    def group_matcher(self, coarse: bool = False) -> dict[str, str]:
+        """The layers, as timm's layer decay asks for them."""
+        return {"stem": r"^conv1|^bn1", "blocks": r"^layer(\d+)"}
+
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         self.grad_checkpointing = enable
 
@@ -67,7 +70,7 @@ def get_encoder(
     """The backbone itself, so its keys are timm's or torchvision's. It maps images to `feature_width` numbers."""
     encoder: Any
     if own := RESNET.fullmatch(name):
-        norm = partial(_group_norm, 32) if own["gn"] else nn.BatchNorm2d
+        norm = _group_norm if own["gn"] else nn.BatchNorm2d
         encoder = timm.create_model(
             own["base"], num_classes=0, in_chans=channels, norm_layer=norm, drop_path_rate=drop_path
         )
@@ -81,16 +84,15 @@ def get_encoder(
             raise UserError(f"--stem small is for the ResNets and the minis, not for {name}. Leave it out.")
         encoder = _from_library(name, channels, input_size, drop_path)
         width = probe_width(encoder, name, channels, input_size or (224, 224))
-    if own:
-        for path, layer in list(encoder.named_modules()):
-            if type(layer) is nn.Conv2d:
-                encoder.set_submodule(path, Conv2d.adopt(layer, standardize=bool(own["ws"])))
+    for path, layer in list(encoder.named_modules()):
+        if type(layer) is nn.Conv2d and (own or Conv2d.is_fragile(layer)):
+            encoder.set_submodule(path, Conv2d.adopt(layer, standardize=bool(own and own["ws"])))
     encoder.feature_width = width
     return encoder
 
 
-def _group_norm(groups: int, width: int, **placement: Any) -> nn.GroupNorm:
-    return nn.GroupNorm(groups, width, **placement)
+def _group_norm(width: int, **placement: Any) -> nn.GroupNorm:
+    return nn.GroupNorm(32, width, **placement)
 
 
 def _from_library(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:

@@ -59,6 +59,12 @@ class Conv2d(nn.Conv2d):
         new.weight, new.bias, new.standardize = conv.weight, conv.bias, standardize
         return new
 
+    @staticmethod
+    def is_fragile(conv: nn.Conv2d) -> bool:
+        """oneDNN's weight gradient of a strided 1x1 convolution over few channels-last inputs overruns its buffer
+        (uxlfoundation/oneDNN issue 6035). Taking the pixels first gives the same result."""
+        return conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.padding == (0, 0) and conv.in_channels < 16
+
     def effective_weight(self) -> Tensor:
         return standardized(self.weight) if self.standardize else self.weight
 
@@ -76,6 +82,11 @@ class Conv2d(nn.Conv2d):
             rows, columns = self._first_taps(0, height), self._first_taps(1, width)
             if rows and columns:
                 return self._as_matrix(x_bchw, rows, columns)
+        if self.is_fragile(self):
+            rows_apart, columns_apart = self.stride
+            return F.conv2d(
+                x_bchw[..., ::rows_apart, ::columns_apart], self.effective_weight(), self.bias, groups=self.groups
+            )
         return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
 
     def _as_matrix(self, x_bchw: Tensor, rows: list[int], columns: list[int]) -> Tensor:

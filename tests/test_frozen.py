@@ -127,7 +127,7 @@ def test_linear_learns_and_chooses_its_rate_blind_to_the_scored_images(data, tmp
     for old, new in ("ax", "ba", "cb", "xc"):
         (swapped / "val" / old).rename(swapped / "val" / new)
     for folder in (data, swapped):
-        call(linear, folder, "random", model="mini16", exp_dir=tmp_path)
+        call(linear, folder, "random", model="mini32", stem="small", exp_dir=tmp_path)
     call(linear, data, "pixels", exp_dir=tmp_path, labels_per_class=1)
     honest, scrambled, few = rows(tmp_path, "linear_top1")
     assert honest["linear_top1"] > 85 and scrambled["linear_top1"] < 15 and honest["rate"] == scrambled["rate"]

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from configs.schema import Config
+from conftest import run_ranks
 from engine.build import build_method
 from models.encoders import get_encoder
 from models.heads import MLP
@@ -40,6 +41,17 @@ def test_convolutions_that_skip_padding_or_standardize_follow_the_formula(kernel
         if standardize:
             w = (w - w.mean((1, 2, 3), keepdim=True)) / (w.std((1, 2, 3), keepdim=True) + 1e-5)
         assert_same_function(conv(x), F.conv2d(x, w, None, stride, kernel // 2), [x, conv.weight])
+
+
+def narrow_shortcut_gradients():
+    conv = Conv2d.adopt(nn.Conv2d(4, 8, 1, 2, bias=False), False).to(memory_format=torch.channels_last)
+    x = torch.randn(32, 4, 32, 32).contiguous(memory_format=torch.channels_last)
+    return [torch.autograd.grad(conv(x).sum(), conv.weight)[0][0].flatten() for _ in range(30)], x
+
+
+def test_a_narrow_strided_shortcut_does_not_overrun_onednns_buffer():
+    ((gradients, x),) = run_ranks(narrow_shortcut_gradients, 1)
+    torch.testing.assert_close(gradients, [x[..., ::2, ::2].sum((0, 2, 3))] * 30, rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.parametrize("way", ["_in_turn", "_side_by_side", "_by_formula"])
