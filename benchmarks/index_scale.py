@@ -1,7 +1,7 @@
 """Start-up time and the index's memory for 100,000 and 1,000,000 entries: python benchmarks/index_scale.py
 
 The entries are hard links to tiny images, in 1,000 class folders. Start-up is from the path to the first batch. Memory
-is that of the main process and two workers together, at its highest over a whole epoch, less the same for 2,000 entries.
+is that of the main process and two workers, at its highest over a whole epoch, less the same for 2,000 entries.
 """
 
 import argparse

@@ -1,8 +1,10 @@
 # Fast.
 method: simclr
 model: ws_mini32
+input_size: 24
 large_views: 0
 small_views: 4
 small_size: 16
 bs: 64
+sbn: true
 base_lr: 0.016

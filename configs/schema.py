@@ -66,7 +66,7 @@ class Config:
     solarize_p: float | None = share(None, "chance of solarizing")
 
     # Model
-    model: str | None = flag(None, "[ws_]resnet{18,34,50,101,152}[_gn], [ws_]miniWIDTH, or a timm or torchvision name")
+    model: str | None = flag(None, "[ws_]resnetNN[_gn], [ws_]quickWIDTH, [ws_]miniWIDTH, or a timm or torchvision name")
     stem: str | None = flag(None, "small is 3x3, stride 1, no max-pool", choices=("standard", "small"))
     dp: float | None = flag(None, "drop path rate; with spark, 0 means the model's default", least=0, below=1)
     bn_group_size: int | None = flag(None, "images that share BatchNorm statistics", least=2)
@@ -78,7 +78,7 @@ class Config:
     max_steps: int | None = flag(None, "the schedule's length in steps, instead of --ep", least=1)
     budget_minutes: float | None = flag(None, "fit the schedule to this time, instead of --ep", above=0)
     wp_ep: float | None = flag(None, "epochs of warm-up", least=0)
-    opt: str = flag("sgd", "the optimizer", choices=("sgd", "adamw", "lars", "lamb"))
+    opt: str = flag("sgd", "the optimizer", choices=("sgd", "adamw", "lars", "lamb", "muon"))
     base_lr: float = flag(0.06, "the peak learning rate is base_lr x bs / 256", least=0)
     wd: float = flag(0.0, "weight decay at the start", least=0)
     wde: float = flag(0.0, "weight decay at the end; 0 means the same as --wd", least=0)

@@ -82,7 +82,7 @@ def _fit_model(choices: _Choices, stats: DataStats) -> None:
     choose, is_spark = choices.choose, choices.config.method == "spark"
     if choices.config.data_path:
         choose("model", "ws_resnet18", "the default")
-    choose("model", "ws_mini32", "a small model for the demo")
+    choose("model", "ws_mini32" if is_spark else "ws_quick32", "a small model for the demo")
     choose("stem", "standard")
     model = need(choices.config.model)
 

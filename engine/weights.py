@@ -17,7 +17,7 @@ from configs.errors import UserError, suggest
 from configs.schema import Config
 from engine.weight_files import RUN_FILES, read_file
 from models import layouts
-from models.encoders import MINI, RESNET
+from models.encoders import MINI, QUICK, RESNET
 from models.folding import State, fold, is_standardized, plain_name, unfold
 from utils.checkpoint import FORMAT_VERSION
 
@@ -48,7 +48,7 @@ def read_weights(spec: str) -> Weights:
     weights = _from_path(Path(spec.removeprefix("ws:")).expanduser())
     if spec.startswith("ws:") and weights.inferred:
         model = f"ws_{weights.settings.get('model')}"
-        if not (RESNET.fullmatch(model) or MINI.fullmatch(model)):
+        if not any(family.fullmatch(model) for family in (RESNET, MINI, QUICK)):
             raise UserError(f"ws: is for ResNets, and {weights.origin} holds none. Leave it out.")
         weights = dataclasses.replace(weights, settings=weights.settings | {"model": model}, standardized=True)
     for key, value in (weights.backbone or {}).items():

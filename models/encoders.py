@@ -6,52 +6,16 @@ from typing import Any
 import timm
 import torch
 import torchvision
-from timm.models.resnet import BasicBlock, downsample_conv
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import nn
 
 from configs.errors import UserError, suggest
 from models.layers import Conv2d
+from models.small_nets import MiniResNet, QuickNet
 
 RESNET = re.compile(r"(?P<ws>ws_)?(?P<base>resnet(?:18|34|50|101|152))(?P<gn>_gn)?")
 MINI = re.compile(r"(?P<ws>ws_)?mini(?P<width>[1-9]\d*)")
+QUICK = re.compile(r"(?P<ws>ws_)?quick(?P<width>[1-9]\d*)")
 OWN_NAMES = [f"{ws}resnet{n}{gn}" for ws in ("ws_", "") for n in (18, 34, 50, 101, 152) for gn in ("", "_gn")]
-
-
-class MiniResNet(nn.Module):
-    """Three stages of one block each behind a 3x3 stem: the most accuracy a minute on small images and a CPU."""
-
-    def __init__(self, width: int, channels: int, stem: str, drop_path: float) -> None:
-        super().__init__()
-        self.conv1 = nn.Conv2d(channels, width, 3, 1 if stem == "small" else 2, 1, bias=False)
-        self.bn1 = nn.BatchNorm2d(width)
-        self.act1 = nn.ReLU(inplace=True)
-
-        def stage(before: int, after: int) -> nn.Sequential:
-            stride = after // before
-            shortcut = downsample_conv(before, after, 1, stride) if stride > 1 else None
-            drop: Any = timm.layers.DropPath(drop_path) if drop_path else None
-            return nn.Sequential(BasicBlock(before, after, stride, shortcut, drop_path=drop))
-
-        self.layer1, self.layer2, self.layer3 = (
-            stage(width, width),
-            stage(width, 2 * width),
-            stage(2 * width, 4 * width),
-        )
-        self.grad_checkpointing = False
-
-    def group_matcher(self, coarse: bool = False) -> dict[str, str]:
-        """The layers, as timm's layer decay asks for them."""
-        return {"stem": r"^conv1|^bn1", "blocks": r"^layer(\d+)"}
-
-    def set_grad_checkpointing(self, enable: bool = True) -> None:
-        self.grad_checkpointing = enable
-
-    def forward(self, images_bchw: Tensor) -> Tensor:
-        x = self.act1(self.bn1(self.conv1(images_bchw)))
-        for layer in (self.layer1, self.layer2, self.layer3):
-            x = checkpoint(layer, x, use_reentrant=False) if self.grad_checkpointing else layer(x)
-        return x.mean((2, 3))
 
 
 def seed_weights(seed: int) -> None:
@@ -79,6 +43,8 @@ def get_encoder(
         width = encoder.num_features
     elif own := MINI.fullmatch(name):
         encoder, width = MiniResNet(int(own["width"]), channels, stem, drop_path), 4 * int(own["width"])
+    elif (own := QUICK.fullmatch(name)) and stem == "standard":
+        encoder, width = QuickNet(int(own["width"]), channels), 16 * int(own["width"])
     else:
         if stem != "standard":
             raise UserError(f"--stem small is for the ResNets and the minis, not for {name}. Leave it out.")

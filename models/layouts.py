@@ -110,7 +110,9 @@ def _candidates(state: State, first: Tensor) -> Iterator[tuple[str, str | None]]
         yield from ((f"{family}_{size}", "standard") for size in CONVNEXTS_BY_WIDTH.get(len(first), ()))
         return
     blocks = tuple(len({key.partition(".")[0] for key in under(f"layer{n}.", state)}) for n in (1, 2, 3, 4))
-    if not blocks[3]:
+    if not blocks[0]:
+        yield f"quick{len(first)}", "standard"
+    elif not blocks[3]:
         yield f"mini{len(first)}", None  # its two stems differ only in their stride
     suffix = "" if "bn1.running_var" in state else "_gn"
     for name in RESNETS_BY_BLOCKS.get(blocks, ()):

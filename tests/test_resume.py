@@ -26,7 +26,9 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("flags", [*(f"--method {name}" for name in METHODS), "--opt sgd", "--opt lars", FINETUNE])
+@pytest.mark.parametrize(
+    "flags", [*(f"--method {name}" for name in METHODS), "--opt sgd", "--opt lars", "--opt muon", FINETUNE]
+)
 def test_two_ranks_resume_mid_epoch_with_other_workers_to_the_same_bits(flags, run):
     options = {"command": flags.split(), "ranks": 2}
     whole = run("whole", **options)

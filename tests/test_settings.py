@@ -105,3 +105,20 @@ def test_imports_run_one_way_and_only_dist_touches_torch_distributed():
                 top = name.partition(".")[0]
                 assert top == own or LAYERS.get(top, 9) > LAYERS[own], f"{path} imports {name}"
     assert len((ROOT / "main.py").read_text().splitlines()) < 200
+
+
+@pytest.mark.parametrize("shape", [(6, 4, 3, 3), (20, 5)])
+def test_muon_maps_the_singular_values_by_its_polynomial_and_leaves_vectors_to_adamw(shape):
+    layer = torch.nn.ParameterList(torch.zeros(size, dtype=torch.float64) for size in (shape, 3))
+    optimizer = make_optimizer("muon", parameter_groups(layer, layer))
+    Schedule(1, 0, 0.5, 0.0, 0.0).apply(optimizer, 1)
+    layer[0].grad, layer[1].grad = gradients = [torch.randn_like(parameter) for parameter in layer]
+    optimizer.step()
+    left, values, right = torch.linalg.svd(gradients[0].flatten(1), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(3):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    expected = -0.5 * 0.2 * max(len(left), right.shape[1]) ** 0.5 * (left * values) @ right
+    torch.testing.assert_close(
+        [layer[0].flatten(1), layer[1]], [expected, -0.5 * gradients[1].sign()], rtol=0, atol=1e-4
+    )

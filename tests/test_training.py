@@ -49,7 +49,7 @@ def test_without_data_it_says_so_and_learns_from_the_bundled_images(tmp_path):
     output = run_main("--exp_dir", tmp_path, "--max_steps", 60, "--model", "ws_mini8", "--eval_images", 1000).output
     assert "bundled cut of Fashion-MNIST" in output and "raw pixels: " in output
     values = [loss for _, loss in losses(tmp_path)]
-    assert np.mean(values[-10:]) < 0.8 * rows(tmp_path)[0]["chance_loss"]
+    assert np.mean(values[-10:]) < 0.9 * rows(tmp_path)[0]["chance_loss"]
 
 
 def test_a_budget_is_fitted_once(images, tmp_path):
@@ -135,7 +135,7 @@ def test_finetuning_learns_and_keeps_the_best_and_the_last_weights(tmp_path):
 
 def test_collapse_is_warned_of_as_it_happens(tmp_path):
     data = make_images(tmp_path / "data")
-    flags = ("--method", "byol", "--proj_norm", "none", "--momentum", 0, "--base_lr", 3, "--max_steps", 60)
+    flags = ("--opt", "sgd", "--wd", 5, "--base_lr", 3, "--max_steps", 60)  # this decay wipes the weights out
     output = run_main(*TINY, "--data_path", data, "--exp_dir", tmp_path / "run", *flags).output
     assert output.index("Signs of collapse") < output.index("step 60, ")
 

@@ -117,7 +117,8 @@ def test_public_layouts_give_the_source_features_as_the_plain_network(layout, re
 
 
 @pytest.mark.parametrize(
-    ("model", "stem", "channels"), [("resnet34", "small", 5), ("resnet50_gn", "standard", 1), ("mini6", None, 3)]
+    ("model", "stem", "channels"),
+    [("resnet34", "small", 5), ("resnet50_gn", "standard", 1), ("mini6", None, 3), ("quick6", "standard", 3)],
 )
 def test_shapes_tell_the_architecture(model, stem, channels, tmp_path):
     state = get_encoder(model, stem=stem or "small", channels=channels).state_dict()

@@ -78,7 +78,7 @@ def test_the_result_is_a_contiguous_float32_copy(name, dtype):
     torch.testing.assert_close(dict(encoder.state_dict()), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["ws_mini8", "ws_resnet18_gn"])
+@pytest.mark.parametrize("name", ["ws_mini8", "ws_quick8", "ws_resnet18_gn"])
 def test_unfolding_undoes_folding_and_refuses_other_weights(name):
     encoder = lived_in(get_encoder(name))
     with torch.no_grad():

@@ -1,5 +1,6 @@
 """The console: lines from the master, errors from every rank, each with its time, file and line."""
 
+import contextlib
 import logging
 import sys
 from datetime import datetime, tzinfo
@@ -34,6 +35,9 @@ class Console(logging.Handler):
 
     def back_up_to(self, folder: Path | None) -> None:
         self.folder = folder
+        for stream in ("stdout", "stderr") if folder else ():
+            with contextlib.suppress(OSError):
+                Path(folder or "", f"{stream}_backup.txt").touch()
         self._back_up()
 
     def emit(self, record: logging.LogRecord) -> None:

@@ -8,6 +8,8 @@ from timm.optim import Lamb, Lars, param_groups_layer_decay
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
+from utils.muon import Muon
+
 NEVER_DECAYED = ("token", "pos_embed")  # beside biases and norms
 
 
@@ -28,6 +30,8 @@ def parameter_groups(method: nn.Module, backbone: nn.Module, layer_decay: float 
 def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999) -> Optimizer:
     if name == "adamw":
         return AdamW(groups, betas=(0.9, beta2), fused=True)
+    if name == "muon":
+        return Muon(groups, betas=(0.9, beta2), foreach=True)
     if name == "lars":  # leaves out the groups without decay
         return Lars(groups, momentum=0.9, trust_coeff=0.02, trust_clip=True)
     if name == "lamb":
@@ -40,7 +44,7 @@ def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999
 
 
 def step_if(optimizer: Optimizer, ok: Tensor) -> None:
-    """The fused kernels read the flag on the device. For LARS and LAMB the host has to wait for it."""
+    """The fused kernels read the flag on the device. For the others the host has to wait for it."""
     if optimizer.defaults.get("fused"):
         optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
         optimizer.step()
