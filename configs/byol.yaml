@@ -1,5 +1,6 @@
-# BYOL's defaults. The model, batch, input size and length are fitted to the data.
+# BYOL's defaults (Grill and others, 2020). The momentum is fitted too.
+# The model, batch, input size, length and optimizer are fitted to the data.
+# Results: docs/benchmarks.md.
 method: byol
-opt: adamw
-base_lr: 0.016
-wd: 0.05
+proj_dim: 128
+proj_hidden: 512

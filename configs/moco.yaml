@@ -1,5 +1,7 @@
-# MoCo v2's defaults. The model, batch, input size and length are fitted to the data.
+# MoCo v2's defaults (He and others, Chen and others, 2020). The queue and the momentum are fitted too.
+# The model, batch, input size, length and optimizer are fitted to the data.
+# Results: docs/benchmarks.md.
 method: moco
-opt: adamw
-base_lr: 0.016
-wd: 0.05
+temperature: 0.2
+proj_dim: 128
+proj_hidden: 512

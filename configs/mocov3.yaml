@@ -1,5 +1,7 @@
-# MoCo v3's defaults. The model, batch, input size and length are fitted to the data.
+# MoCo v3's defaults (Chen, Xie and He, 2021). The momentum is fitted too.
+# The model, batch, input size, length and optimizer are fitted to the data.
+# Results: docs/benchmarks.md.
 method: mocov3
-opt: adamw
-base_lr: 0.016
-wd: 0.05
+temperature: 0.2
+proj_dim: 128
+proj_hidden: 512

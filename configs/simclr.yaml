@@ -1,5 +1,7 @@
-# SimCLR's defaults. The model, batch, input size and length are fitted to the data.
+# SimCLR's defaults (Chen and others, 2020), at the temperature that did best in short runs here.
+# The model, batch, input size, length and optimizer are fitted to the data.
+# Results: docs/benchmarks.md.
 method: simclr
-opt: adamw
-base_lr: 0.016
-wd: 0.05
+temperature: 0.1
+proj_dim: 128
+proj_hidden: 512

@@ -1,5 +1,6 @@
-# VICReg's defaults. The model, batch, input size and length are fitted to the data.
+# VICReg's defaults (Bardes, Ponce and LeCun, 2022).
+# The model, batch, input size, length and optimizer are fitted to the data.
+# Results: docs/benchmarks.md.
 method: vicreg
-opt: adamw
-base_lr: 0.016
-wd: 0.05
+proj_dim: 256
+proj_hidden: 512

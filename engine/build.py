@@ -65,8 +65,9 @@ def build_schedule(config: Config, images: int, state: dict[str, Any] | None = N
     """A resumed run keeps its warm-up, even if the number of images has changed."""
     steps, batch = need(config.max_steps), need(config.bs)
     warmup = state["warmup_steps"] if state else min(round(need(config.wp_ep) * (images // batch)), steps // 2)
-    peak_lr, head_only = config.base_lr * batch / 256, round(config.head_warmup * steps)
-    return Schedule(steps, warmup, peak_lr, config.wd, config.wde or config.wd, config.backbone_lr_scale, head_only)
+    peak_lr, head_only = need(config.base_lr) * batch / 256, round(config.head_warmup * steps)
+    decay = need(config.wd)
+    return Schedule(steps, warmup, peak_lr, decay, config.wde or decay, config.backbone_lr_scale, head_only)
 
 
 def build_feed(config: Config) -> Feed:

@@ -15,7 +15,7 @@ from data.sources import Splits
 from data.view_params import PRESETS
 from data.views import ViewMaker
 from engine import budget
-from models.encoders import MINI
+from models.encoders import MINI, QUICK
 from models.methods import get_method
 from utils import hardware
 
@@ -23,6 +23,14 @@ log = logging.getLogger("diptych")
 
 LARGEST_GROUP = 32
 CPU_BATCH_PIXELS = 2**22  # a rank's; about 80 images at 224 px
+# (the peak rate at a batch of 64, the power of the batch by which it grows, the weight decay)
+RATES = {
+    "sgd": (0.015, 1.0, 5e-4),
+    "lars": (0.075, 1.0, 1e-4),
+    "adamw": (0.002, 0.5, 0.05),
+    "lamb": (0.005, 0.5, 0.05),
+    "muon": (0.025, 0.5, 0.05),
+}
 SCORING_SHARE = 0.05  # of the run's arithmetic
 
 
@@ -52,6 +60,7 @@ def fit(config: Config, splits: Splits, started: float) -> Config:
     _fit_model(choices, stats)
     _fit_views(choices, stats)
     _fit_batch(choices, len(source))
+    _fit_optimizer(choices)
     validate(choices.config, len(source))
 
     if config.max_steps is None and config.budget_minutes:
@@ -151,11 +160,24 @@ def _fit_batch(choices: _Choices, images: int) -> None:
             choices.choose("bn_group_size", size, f"up to {LARGEST_GROUP}, dividing each rank's share of the batch")
 
 
+def _fit_optimizer(choices: _Choices) -> None:
+    model, batch = need(choices.config.model), need(choices.config.bs)
+    if MINI.fullmatch(model) or QUICK.fullmatch(model):
+        choices.choose("opt", "muon", "it learns most in a step, and costs little on a model this small")
+    choices.choose("opt", "adamw", "it needs fewer steps than SGD")
+    name = need(choices.config.opt)
+    rate, power, decay = RATES[name]
+    if name == "adamw" and not re.search("resne|mini|quick", model):
+        rate /= 4  # as transformers and ConvNeXts are trained
+    choices.choose("base_lr", float(f"{rate * (batch / 64) ** power * 256 / batch:.3g}"), f"for {name} at this batch")
+    choices.choose("wd", decay, "likewise")
+
+
 def _fit_schedule(choices: _Choices, images: int) -> None:
     choose, epoch = choices.choose, images // need(choices.config.bs)
     if choices.config.max_steps is None:
         if not choices.config.data_path:
-            choose("ep", 12, "a short demo")
+            choose("ep", 6, "a short demo")
         choose("ep", 100, "the default; --ep, --max_steps or --budget_minutes set another length")
         choose("max_steps", max(1, round(need(choices.config.ep) * epoch)))
     steps = need(choices.config.max_steps)

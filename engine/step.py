@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import dist
-from configs.schema import Config
+from configs.schema import Config, need
 from models.methods.base import Encodings, Inputs, Method, Metrics
 from models.norms import RunningStatistics
 from utils import hardware
@@ -27,7 +27,7 @@ class Stepper:
             method.compile()
         self.model = dist.data_parallel(method)
         groups = parameter_groups(method, method.encoder, config.layer_decay)
-        self.optimizer = make_optimizer(config.opt, groups, config.ada or 0.999)
+        self.optimizer = make_optimizer(need(config.opt), groups, config.ada or 0.999)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.statistics = RunningStatistics(method)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")

@@ -96,4 +96,5 @@ def test_a_checkpoint_of_format_1_resumes_to_the_losses_it_gave_then(tmp_path):
     output = run_main("--exp_dir", folder, "--data_path", make_images(tmp_path / "data")).output
     assert "Resuming at step 2" in output and [row["step"] for row in rows(folder, "knn_top1")] == [0, 2, 5]
     torch.testing.assert_close(losses(folder), expected, rtol=0, atol=1e-8)
-    run_main("--config", folder / "config.yaml", "--exp_dir", tmp_path / "new", "--stop_after_steps", 0)
+    run_main("--config", folder / "config.yaml", "--exp_dir", tmp_path / "new", "--data_path", tmp_path / "data")
+    torch.testing.assert_close(losses(tmp_path / "new"), expected, rtol=0, atol=1e-4)  # initial weights round by CPU
