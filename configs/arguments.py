@@ -108,7 +108,7 @@ def read_recipe(name: str) -> dict[str, Any]:
         values, tree = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
-    if values is None:
+    if values is None or tree is None:
         return {}
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold lines of the form `key: value`, with the flags' names as keys.")

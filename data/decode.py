@@ -154,6 +154,7 @@ def _decode_jpeg(data: bytes, min_side: int | None) -> np.ndarray:
     check_size(height, width)
     if coding < 0xC8 and height * width > 8 * 64 * len(data):  # Huffman coding spends a bit or more on each block
         raise Unreadable(f"damaged JPEG: {len(data):,} bytes cannot hold {width} x {height} pixels")
+    image: np.ndarray | None
     if bits > 8:
         import imagecodecs
 

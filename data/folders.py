@@ -118,7 +118,7 @@ class _Walk:
             if real in self.seen:
                 continue
             self.seen.add(real)
-            label, inner = folder[len(start) :].partition("/")[0] or None, []
+            label, inner = folder[len(start) :].partition("/")[0] or None, list[str]()
             for entry in self.entries(folder):
                 name = folder + entry.name
                 if _is_folder(entry):

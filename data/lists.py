@@ -95,7 +95,7 @@ def _find_repeats(path: str, index: Index, lines: np.ndarray, hashes: np.ndarray
     """A mask of the rows whose path stood on an earlier one. By hash, since a set of all names outweighs the index."""
     ordered = np.sort(hashes)
     repeated, labels, first = np.zeros(len(index), bool), index.arrays["labels"], dict[str, int]()
-    for row in np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])):
+    for row in np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
         earlier = first.setdefault(index.name(row), row)
         repeated[row] = earlier != row
         if labels[earlier] != labels[row]:

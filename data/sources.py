@@ -79,7 +79,7 @@ class Splits:
 def open_data(paths: Sequence[str], *, label_column: str | None = None, group_column: str | None = None) -> Splits:
     """Collective: the master scans, and all ranks share the result."""
     paths = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else paths
-    stores, places = [], []
+    stores, places = list[Store](), []
     for kind, members in dist.on_master(lambda: _sort_paths(paths)):
         if kind == "packed":
             stores.append(open_packed(members[0]))

@@ -57,7 +57,8 @@ def first_page_shape(path: str) -> tuple[int, int, int]:
 def read_bands(path: str, rows: int) -> Iterator[np.ndarray]:
     """The first page, as stored, `rows` rows at a time: a slide never has to fit in memory."""
     with tifffile.TiffFile(path) as tiff:
-        page, handle = tiff.pages.first, tiff.filehandle
+        page: Any = tiff.pages.first
+        handle = tiff.filehandle
         planes, _, height, width, samples = page.shaped
         step_y, step_x = (page.tilelength, page.tilewidth) if page.is_tiled else (page.rowsperstrip, width)
         down, across = math.ceil(height / step_y), math.ceil(width / step_x)

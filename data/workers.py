@@ -106,7 +106,7 @@ def _serve(function: Callable[[Any], Any], connection: Connection, parent: int) 
                 payload, buffers = pickle.dumps((None, failure)), []
             with open(slot, "wb", closefd=False) as file:
                 file.seek(0)
-                sizes = [file.write(part) for part in (payload, *(buffer.raw() for buffer in buffers))]
+                sizes = [file.write(payload), *(file.write(buffer.raw()) for buffer in buffers)]
             connection.send(sizes)
     finally:
         os._exit(1)

@@ -1,6 +1,7 @@
 """The embed command: one vector for each image, in a NumPy archive."""
 
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,10 @@ def run(config: Config) -> None:
     evaluator.release(encoder)
 
     def write() -> None:
-        arrays = {"features": features_nd, "paths": np.array([source.name(index) for index in indices_n])}
+        arrays: dict[str, Any] = {
+            "features": features_nd,
+            "paths": np.array([source.name(index) for index in indices_n]),
+        }
         if source.classes:
             arrays |= {"labels": source.labels[indices_n], "classes": np.array(source.classes)}
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import dist
 from configs.errors import UserError
-from configs.schema import Config
+from configs.schema import Config, need
 from engine.targets import TARGETS
 from engine.targets.base import Model
 from engine.weight_files import belongs_to_run
@@ -35,7 +35,7 @@ def export(config: Config) -> None:
     target, out = TARGETS[config.format], Path(config.out).expanduser().resolve()
     weights = read_weights(config.init_weight)
     config = apply_settings(config, weights)
-    _check_destination(out, Path(config.init_weight.removeprefix("ws:")).expanduser().resolve(), target.IS_FOLDER)
+    _check_destination(out, Path(need(config.init_weight).removeprefix("ws:")).expanduser().resolve(), target.IS_FOLDER)
     trained, model = _build(config, weights)
     if reason := target.obstacle(model):
         able = [name for name, other in TARGETS.items() if not other.obstacle(model)]
@@ -80,7 +80,8 @@ def _build(config: Config, weights: Weights) -> tuple[nn.Module, Model]:
     plain.load_state_dict(plain_state_dict(trained))
     head = None
     if weights.head:
-        head = nn.Linear(*reversed(weights.head["weight"].shape))
+        classes, width = weights.head["weight"].shape
+        head = nn.Linear(width, classes)
         head.load_state_dict(weights.head)
     return trained, Model(
         name=plain_name(config.model),

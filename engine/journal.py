@@ -97,7 +97,7 @@ class Journal:
             self.meters.update(**figures)
             self.epoch_loss.update(figures["loss"])
         if self._has_row(step):
-            row = {"step": step, "epoch": (step - 1) // self.epoch_steps, "lr": lr, **self._speed(step)}
+            row: Row = {"step": step, "epoch": (step - 1) // self.epoch_steps, "lr": lr, **self._speed(step)}
             row |= {name: value if ok and math.isfinite(value) else None for name, value in figures.items()}
             self._append(row)
             self.board.set_step(step)

@@ -175,8 +175,8 @@ class RawPixels(nn.Module):
         self.side = side
 
     def forward(self, images_bchw: Tensor) -> Tensor:
-        size = [min(self.side, extent) for extent in images_bchw.shape[2:]]
-        return nn.functional.adaptive_avg_pool2d(images_bchw, size).flatten(1)
+        height, width = (min(self.side, extent) for extent in images_bchw.shape[2:])
+        return nn.functional.adaptive_avg_pool2d(images_bchw, (height, width)).flatten(1)
 
 
 def _choose_images(config: Config, splits: Splits) -> tuple[Source, Source, bool]:

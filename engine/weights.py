@@ -267,7 +267,7 @@ def initialize_weight(method: nn.Module, weights: Weights) -> None:
     own, loaded, fresh = method.state_dict(), [], []
     for part in dict.fromkeys(name.partition(".")[0] for name in trained):
         theirs = _part(weights.module, part)
-        same_meaning = getattr(method, "classes", None) is None or list(method.classes) == weights.classes
+        same_meaning = getattr(method, "classes", weights.classes) == weights.classes
         if same_meaning and _shapes(theirs) == _shapes(_part(own, part)):
             method.load_state_dict(theirs, strict=False)
             loaded.append(part)

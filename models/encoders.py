@@ -77,7 +77,9 @@ def _from_timm(name: str, channels: int, input_size: tuple[int, int] | None, dro
         {"drop_path_rate": drop_path} if drop_path else {}
     )
     # Transformers are built for a size, and some can take others too (multi-crop); convolutional models take neither.
-    sized = [{"img_size": input_size, "dynamic_img_size": True}, {"img_size": input_size}] if input_size else []
+    sized: list[dict[str, Any]] = (
+        [{"img_size": input_size, "dynamic_img_size": True}, {"img_size": input_size}] if input_size else []
+    )
     for extra in [*sized, {}]:
         try:
             return timm.create_model(name, **options, **extra)
@@ -105,8 +107,8 @@ def _from_torchvision(name: str, channels: int, input_size: tuple[int, int] | No
         ) from None
     if channels != 3:
         path, first = next((path, m) for path, m in model.named_modules() if isinstance(m, nn.Conv2d))
-        shape: Any = (first.kernel_size, first.stride, first.padding)
-        model.set_submodule(path, nn.Conv2d(channels, first.out_channels, *shape, bias=first.bias is not None))
+        shape: Any = {name: getattr(first, name) for name in ("kernel_size", "stride", "padding")}
+        model.set_submodule(path, nn.Conv2d(channels, first.out_channels, **shape, bias=first.bias is not None))
     if name.startswith("squeezenet"):  # its classifier is a convolution, and holds the pooling
         model.classifier = nn.AdaptiveAvgPool2d(1)
     else:

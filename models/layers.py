@@ -54,8 +54,8 @@ class Conv2d(nn.Conv2d):
 
     @classmethod
     def adopt(cls, conv: nn.Conv2d, standardize: bool) -> "Conv2d":
-        shape: Any = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
-        new = cls(conv.in_channels, conv.out_channels, *shape, conv.groups, conv.bias is not None, device="meta")
+        shape: Any = {name: getattr(conv, name) for name in ("kernel_size", "stride", "padding", "dilation", "groups")}
+        new = cls(conv.in_channels, conv.out_channels, **shape, bias=conv.bias is not None, device="meta")
         new.weight, new.bias, new.standardize = conv.weight, conv.bias, standardize
         return new
 

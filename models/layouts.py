@@ -25,7 +25,7 @@ LAYOUTS = {
 WRAPPERS = ("module", "_orig_mod")  # what DDP and torch.compile add to a key
 HEADS = ("fc", "head", "heads", "classifier")
 RESNET_CHILDREN = ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4")
-RESNETS_BY_BLOCKS = {
+RESNETS_BY_BLOCKS: dict[tuple[int, ...], tuple[str, ...]] = {
     (2, 2, 2, 2): ("resnet18",),
     (3, 4, 6, 3): ("resnet50", "resnet34", "resnext50_32x4d", "wide_resnet50_2"),
     (3, 4, 23, 3): ("resnet101", "resnext101_32x8d", "wide_resnet101_2"),
@@ -129,7 +129,7 @@ def skeleton(model: str, **options: Any) -> nn.Module:
 
 def match_backbone(state: State, encoder: nn.Module) -> Match:
     """Fits `state` to the encoder, or raises Misfit: no layer is ever left random, or dropped, in silence."""
-    wanted, notes = encoder.state_dict(), []
+    wanted, notes = encoder.state_dict(), list[str]()
     if any(key not in state or state[key].shape != value.shape for key, value in wanted.items()):
         state = _translate(state, encoder, notes)
     state = dict(state)

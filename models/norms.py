@@ -1,6 +1,7 @@
 """BatchNorm over groups of a fixed size, so that one device computes what eight do."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,8 @@ class GroupedBatchNorm(_BatchNorm):
     running_var: Tensor
     num_batches_tracked: Tensor
     seen: Tensor
+    drop: Any
+    act: Any
 
     def __init__(self, norm: _BatchNorm, group_size: int | None) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum or 0.1, norm.affine)

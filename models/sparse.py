@@ -113,7 +113,7 @@ def _crosses_cells(layer: nn.Module) -> bool:
         value if isinstance(value, (tuple, list)) else (value, value)
         for value in (layer.kernel_size, layer.stride, layer.padding)
     )
-    return any(padding) or any(k > s for k, s in zip(kernel, stride))
+    return any(padding) or any(int(k) > int(s) for k, s in zip(kernel, stride))
 
 
 def _as_function(backbone: nn.Module, block: Block, masked: bool) -> Callable[..., Tensor]:
@@ -164,7 +164,7 @@ def _check(trial: nn.Module, block: Block, step: Callable[..., Tensor], patch: i
 
 def _freeze_head(backbone: nn.Module, blocks: list[Block]) -> None:
     """What follows the last feature map gets no gradient, and DDP would wait for one."""
-    used = set()
+    used: set[Tensor] = set()
     for node in (node for block in blocks for node in block.nodes if node.op in ("call_module", "get_attr")):
         try:
             part = attrgetter(str(node.target))(backbone)

@@ -43,7 +43,7 @@ def test_four_ranks_resume_to_the_same_bits(run):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_in_fp64_one_rank_and_two_give_the_same_run(method, run):
-    flags = ("--method", method, "--precision", "fp64")
+    flags = ("--method", method, "--precision", "fp64", "--bn_group_size", 4)  # a head's groups of 2 amplify rounding
     assert_same_run(run("one", *flags), run("two", *flags, ranks=2), 1e-8)
 
 

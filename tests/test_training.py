@@ -134,9 +134,8 @@ def test_finetuning_learns_and_keeps_the_best_and_the_last_weights(tmp_path):
 
 
 def test_collapse_is_warned_of_as_it_happens(tmp_path):
-    data = make_images(tmp_path / "data")
-    flags = ("--opt", "sgd", "--wd", 5, "--base_lr", 3, "--max_steps", 60)  # this decay wipes the weights out
-    output = run_main(*TINY, "--data_path", data, "--exp_dir", tmp_path / "run", *flags).output
+    flags = "--method byol --model quick8 --proj_norm none --opt adamw --base_lr 0.2 --max_steps 60 --bs 32"
+    output = run_main("--exp_dir", tmp_path, *flags.split(), "--eval_images", 200).output
     assert output.index("Signs of collapse") < output.index("step 60, ")
 
 

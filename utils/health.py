@@ -15,7 +15,8 @@ def collapse_reason(row: Mapping[str, Any]) -> str | None:
     """
     step, rank, neg_cos = row.get("step", 0), row.get("effective_rank"), row.get("neg_cos")
     loss, chance = row.get("loss"), row.get("chance_loss")
-    if step >= SETTLING_STEPS and neg_cos is not None and neg_cos > 0.99:
+    no_gap = neg_cos is not None and neg_cos > 0.95 and (row.get("pos_cos") or 1) - neg_cos < 0.002
+    if step >= SETTLING_STEPS and neg_cos is not None and (neg_cos > 0.99 or no_gap):
         return f"different images get the same embedding (their mean cosine is {neg_cos:.3f})"
     if step >= SETTLING_STEPS and rank is not None and rank < 1.5:
         return f"the features hardly vary between images (effective rank {rank:.1f})"

@@ -98,10 +98,8 @@ Exported by Diptych{f" from a `{model.method}` run" if model.method else ""}.
 
 
 def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
-    return [
-        timm.create_model(f"local-dir:{path}", pretrained=True, **options).eval()(images_bchw)
-        for options in ([{"num_classes": 0}, {}] if model.head else [{}])
-    ]
+    forms: list[dict[str, Any]] = [{"num_classes": 0}, {}] if model.head else [{}]
+    return [timm.create_model(f"local-dir:{path}", pretrained=True, **form).eval()(images_bchw) for form in forms]
 
 
 def usage(model: Model, path: Path) -> str:
