@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,13 +44,23 @@ def tree_megabytes(pid: int) -> float:
     return total / 1e6
 
 
-def run(*command: object, every: float = 2.0, limit: float = math.inf) -> Measured:
+def allocated_megabytes(pid: int) -> float:
+    """The same without mapped files, whose share changes as other programs load the same libraries. Linux only."""
+    total = 0
+    with contextlib.suppress(psutil.Error, OSError):
+        for process in [root := psutil.Process(pid), *root.children(recursive=True)]:
+            lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
+            total += sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem")))
+    return total / 1e6
+
+
+def run(*command: object, every: float = 2.0, limit: float = math.inf, meter: Callable = tree_megabytes) -> Measured:
     """Run a command to its end, or stop it after `limit` seconds, sampling the memory of all its processes."""
     started, memory = time.perf_counter(), []
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen([str(word) for word in command], stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
-            memory.append((time.perf_counter() - started, tree_megabytes(process.pid)))
+            memory.append((time.perf_counter() - started, meter(process.pid)))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(every)
             if time.perf_counter() - started > limit:

@@ -41,7 +41,8 @@ class SkipList:
         return {"reasons": dict(self.reasons)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.reasons = dict(state["reasons"])
+        """A list that stopped its run is forgotten, since the files may have been out of reach only for a while."""
+        self.reasons = dict(state["reasons"]) if len(state["reasons"]) <= MAX_SHARE * self.total else {}
 
 
 def printable(text: str) -> str:

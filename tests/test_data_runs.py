@@ -16,7 +16,7 @@ from test_data_sources import write_shards
 from conftest import TINY, assert_same_run, losses, make_images, refused, run_main, run_ranks
 from data.loader import make_loader
 from data.pixels import PixelFormat
-from data.sources import open_data
+from data.sources import Source, Unreadable, open_data
 from data.views import EvalTransform
 
 
@@ -132,3 +132,21 @@ def test_dumped_copies_of_paths_above_a_list_stay_in_the_output_folder(tmp_path)
     (tmp_path / "lists/deep/list.txt").write_text("../../data/000.png\n")
     run_main("check", "--data_path", tmp_path / "lists/deep/list.txt", "--out", tmp_path / "out", "--dump")
     assert [path.is_relative_to(tmp_path / "out/decoded") for path in tmp_path.rglob("*.png.png")] == [True]
+
+
+def lose_files_after_the_start():
+    read = Source.read
+
+    def flaky(self, index, min_side=None):
+        if min_side != 512 and index % 2:  # 512 is the sample's, before training
+            raise Unreadable("Stale file handle")
+        return read(self, index, min_side)
+
+    Source.read = flaky
+
+
+def test_a_run_stopped_by_files_out_of_reach_goes_on_when_they_are_back(images, tmp_path):
+    flags = (*TINY, "--data_path", images, "--exp_dir", tmp_path, "--max_steps", 9, "--save_minutes", 1e-6)
+    assert "over 20%" in refused(*flags, ranks=2, before=lose_files_after_the_start)
+    run_main(*flags, ranks=2)
+    assert len(losses(tmp_path)) == 9 and not (tmp_path / "skipped_files.txt").read_text()
