@@ -28,7 +28,7 @@ RATES = {
     "sgd": (0.015, 1.0, 5e-4),
     "lars": (0.075, 1.0, 1e-4),
     "adamw": (0.002, 0.5, 0.05),
-    "lamb": (0.005, 0.5, 0.05),
+    "lamb": (0.02, 0.0, 0.05),  # a step moves each layer by the rate times its norm, so a short run needs a high one
     "muon": (0.025, 0.5, 0.05),
 }
 SCORING_SHARE = 0.05  # of the run's arithmetic

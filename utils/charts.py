@@ -54,7 +54,7 @@ def draw_charts(run: Run) -> list[Chart]:
         ("Learning rate", "The schedule as it was applied.", run.training, {"lr": "rate"}, {}),
         (
             "Images per second",
-            "Dips are usually scoring, saving or slow storage.",
+            "Without scoring and saving. Dips are usually slow storage or a busy machine.",
             run.training,
             {"images_per_sec": ""},
             {},
