@@ -123,9 +123,10 @@ def read_recipe(name: str) -> dict[str, Any]:
         raise UserError(f"{path} sets '{twice[0]}' twice. Keep one.")
     try:
         settings = {flag_name(key): convert(FIELDS, flag_name(key), value) for key, value in values.items()}
+        settings = {name: settings[name] for name, value in zip(settings, values.values()) if value is not None}
     except UserError as error:
         raise UserError(f"In {path}: {error}") from None
-    return {name: value for name, value in settings.items() if value not in (None, ())}
+    return {name: value for name, value in settings.items() if value != ()}
 
 
 def _decode(raw: bytes) -> str:

@@ -132,6 +132,8 @@ class _Columns:
         rest = [n for n in rest if not _counts_rows(values[n], self.names[n] if n < len(self.names) else None)]
         if self.label is None and len(rest) == 1:
             self.label = rest[0]
+            if self.label < len(header):
+                self.notes.append(f"{file}: taking the column '{header[self.label]}' as labels. See --label_column.")
         elif self.label is None and rest:
             choices = ", ".join(f"{n + 1} ({header[n] if n < len(header) else values[n][0]})" for n in rest)
             self.notes.append(f"{file} is read without labels. To use some, give --label_column one of: {choices}.")

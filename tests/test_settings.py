@@ -24,7 +24,7 @@ LAYERS = {"main": 0, "engine": 1, "models": 2, "data": 2, "utils": 2, "dist": 3,
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         ("# réglages\n" + CLEAN.replace(": ", ":\t")).encode("cp1252"),
-        b"---\nBase-LR: 1e-3\nOPT: AdamW\n\nsbn: Yes\ncrop: 0.5, 1\nbs:\n",
+        b"---\nBase-LR: 1e-3\nOPT: AdamW\n\nsbn: Yes\ncrop: 0.5, 1\nbs:\ntemperature:\n",
     ],
 )
 def test_variants_of_a_yaml_file_give_the_clean_result(content, tmp_path):
