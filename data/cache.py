@@ -34,8 +34,8 @@ def shared_index(key: object, scan: Callable[[], Index]) -> Index:
     return _mapped(path, content) or index
 
 
-def release_scan_memory() -> None:
-    """glibc would keep what a scan has freed, which is several times the index, and every worker would inherit it."""
+def release_freed_memory() -> None:
+    """glibc would keep what a scan or a score has freed, and every worker would inherit it."""
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import dist
 from configs.errors import UserError
-from data.cache import release_scan_memory, shared_index
+from data.cache import release_freed_memory, shared_index
 from data.folders import ARCHIVE_SUFFIXES, kind_of, scan_files, scan_folder
 from data.formats import SUPPORTED, Unreadable, suffix_of
 from data.index import Index, IndexBuilder, strings
@@ -95,7 +95,7 @@ def open_data(paths: Sequence[str], *, label_column: str | None = None, group_co
         for note in store.index.meta["notes"]:
             log.warning(printable(note))
     splits = _combine(stores, prefixes)
-    release_scan_memory()
+    release_freed_memory()
     foreign = _describe_unsupported(splits.unsupported)
     if not len(splits.all):
         hint = foreign or f"Diptych reads {', '.join(SUPPORTED)}, in folders, lists and tar shards."

@@ -12,14 +12,15 @@ import torch
 import dist
 from configs.errors import UserError
 from configs.schema import Config, need
+from data.cache import release_freed_memory
 from data.fingerprint import fingerprint
 from data.loader import Batch, Loader
-from data.pixels import to_preview
 from data.skipped import SkipList, printable
 from data.sources import Splits
 from engine import build
 from engine.journal import Journal
 from engine.monitor import Monitor
+from engine.pictures import log_method, log_pictures
 from engine.report import write_report
 from engine.run_folder import Row, RunFolder
 from engine.step import Stepper
@@ -93,11 +94,16 @@ class Trainer:
         self.journal.add_step(self.step, self.schedule.lr(self.step), self.stepper(self.step, views, labels))
         if self.journal.faulty_streak >= MOST_FAULTY_STEPS:
             raise self._diverged()
+        board = self.journal.board
+        board.set_step(self.step)
         if not self.sample_views:
             self.sample_views = [self.feed.pixels(view[:SHOWN_IMAGES]) for view in views]
-            self._draw({f"view{number}": view[:SHOWN_IMAGES] for number, view in enumerate(views[:4])})
+            log_pictures(board, self.feed, {f"view{n}": view[:SHOWN_IMAGES] for n, view in enumerate(views[:4])})
         if self.step in (1, self.schedule.steps) or _every(self.config.eval_every, self.step):
-            self._draw_pictures(views, labels)
+            inputs = self.stepper.prepare(self.step, views, labels)  # collective
+            if dist.is_master():
+                with hardware.autocast(self.config.precision, dist.get_device()):
+                    log_method(board, self.feed, self.method, inputs)
 
     def _agree_to_go_on(self, batch: Batch | UserError) -> Batch:
         """Share what only one rank may know. Mostly there is nothing, which costs one tiny exchange between hosts."""
@@ -147,6 +153,7 @@ class Trainer:
             scores = self.monitor.score(network["encoder"], step, untrained=untrained, head=head)
             if step == 0 and (pixels := self.monitor.raw_pixel_knn()) is not None:
                 scores["raw_pixel_knn_top1"] = pixels
+        release_freed_memory()
         best = max((row["val_top1"] for row in journal.scores if row["step"] and "val_top1" in row), default=-1.0)
         journal.add_scores(step, scores)
         if step and scores.get("val_top1", -1.0) > best:
@@ -230,22 +237,6 @@ class Trainer:
             f"{self.folder.path}. Likely causes: too high a --base_lr, too short a warm-up (--wp_ep), no --clip, "
             "--precision fp16, or a wrong --std. Start a new run from it, with --init_weight and other settings."
         )
-
-    def _draw_pictures(self, views: list[torch.Tensor], labels: torch.Tensor) -> None:
-        inputs = self.stepper.prepare(self.step, views, labels)
-        if dist.is_master():
-            with hardware.autocast(self.config.precision, dist.get_device()):
-                self._draw(self.method.eval().pictures(inputs))
-            self.method.train()
-            filters = [item for item in self.method.encoder.named_parameters() if item[1].ndim > 1]
-            for name, weight in (filters[0], filters[-1]):
-                self.journal.board.log_distribution(name, weight.flatten()[:100_000])
-
-    def _draw(self, pictures: dict[str, torch.Tensor]) -> None:
-        self.journal.board.set_step(self.step)
-        for name, images_bchw in pictures.items():
-            previews = [torch.from_numpy(to_preview(image.numpy())) for image in self.feed.pixels(images_bchw)]
-            self.journal.board.log_image(name, torch.stack(previews).permute(0, 3, 1, 2))
 
     def _metadata(self) -> dict[str, Any]:
         args, is_pretrain = self.config.to_dict(), self.config.method != "finetune"
