@@ -13,11 +13,11 @@ from pathlib import Path
 
 import measure
 
-# name: (label, flags). A tenth of lightly's time is a minute; the budget leaves room for the imports.
+# name: (label, flags). A tenth of lightly's time is a minute; the budget leaves room for the imports and for drift.
 RUNS = {
-    "fast_1": ("cifar10_fast", "--config cifar10_fast --budget_minutes 0.88"),
+    "fast_1": ("cifar10_fast", "--config cifar10_fast --budget_minutes 0.75"),
     "fast_10": ("cifar10_fast", "--config cifar10_fast --budget_minutes 9.85"),
-    "resnet18_1": ("resnet18, fast recipe", "--config cifar10_fast --model resnet18 --budget_minutes 0.88"),
+    "resnet18_1": ("resnet18, fast recipe", "--config cifar10_fast --model resnet18 --budget_minutes 0.75"),
     "moco_10": ("MoCo, ws_resnet18, defaults", "--budget_minutes 9.85"),
 }
 

@@ -18,7 +18,7 @@ CLOSING_SECONDS = 2.0
 def fit_steps(config: Config, source: Source, started: float) -> tuple[int, str]:
     """The steps and the reason. Setting up counts against the budget, up to half of it. Collective."""
     budget = 60 * need(config.budget_minutes)
-    seconds = _time_step(config, source, patience=min(30.0, 0.02 * budget))
+    seconds = _time_step(config, source, patience=min(0.08 * budget, max(4.0, 0.02 * budget), 30.0))
     left = max(budget - (time.monotonic() - started) - CLOSING_SECONDS, budget / 2)
     steps = max(1, int(TRAINING_SHARE * left / seconds))
     return dist.broadcast_object((steps, f"what fits into {config.budget_minutes:g} minutes at {seconds:.3f} s a step"))
