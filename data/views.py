@@ -50,8 +50,11 @@ def resize(image: np.ndarray, size: Size) -> np.ndarray:
     while min(height / size[0], width / size[1]) >= 2.3:
         height, width = height // 2, width // 2
         image = cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
-    if height * width >= 2.1 * size[0] * size[1]:
-        image = cv2.GaussianBlur(image, (3, 3), 0, borderType=cv2.BORDER_REPLICATE)
+    if (shrinkage := height * width / (size[0] * size[1])) > 1.15:
+        # Antialiasing is a triangle of variance shrinkage / 6, of which bilinear interpolation brings 1 / 6.
+        outer = min(0.3, (shrinkage - 1) / 10)  # of three taps; 12 by that sum, but 10 matches its sharpness
+        sigma = (2 * math.log(1 / outer - 2)) ** -0.5
+        image = cv2.GaussianBlur(image, (3, 3), sigma, borderType=cv2.BORDER_REPLICATE)
     return cv2.resize(image, size[::-1]).reshape(*size, channels)
 
 

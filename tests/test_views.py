@@ -21,6 +21,7 @@ def picture(height=72, width=96, channels=3):
     rng = np.random.default_rng(0)
     coarse = torch.from_numpy(rng.uniform(50, 190, (1, channels, 4, 5)))
     smooth = torch.nn.functional.interpolate(coarse, (height, width), mode="bilinear")[0].permute(1, 2, 0).numpy()
+    smooth = smooth + np.linspace(-30, 30, width)[:, None]  # so that a flip shows
     return (smooth + rng.normal(0, 12, (height, width, 1))).clip(0, 255).astype(np.uint8)
 
 
