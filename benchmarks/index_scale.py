@@ -1,7 +1,8 @@
 """Start-up time and the index's memory for 100,000 and 1,000,000 entries: python benchmarks/index_scale.py
 
 The entries are hard links to tiny images, in 1,000 class folders. Start-up is from the path to the first batch. Memory
-is that of the main process and two workers, at its highest over a whole epoch, less the same for 2,000 entries.
+is the mapped index and all that the main process and two workers allocate, at its highest over a whole epoch, less the
+same for 2,000 entries.
 """
 
 import argparse
@@ -47,8 +48,9 @@ def load(folder: str, epoch: bool) -> dict[str, float]:
         seconds, memory = time.perf_counter() - started, [0.0]
         for step, _ in enumerate(itertools.islice(batches, epoch * len(loader)), 1):
             if step % (len(loader) // 8) == 0:
-                memory.append(measure.tree_megabytes(os.getpid()))
-    return {"seconds": seconds, "megabytes": max(memory)}
+                memory.append(measure.allocated_megabytes(os.getpid()))
+    mapped = sum(array.nbytes for array in source.stores[0].index.arrays.values())
+    return {"seconds": seconds, "megabytes": max(memory) + mapped / 1e6}
 
 
 def main() -> None:
