@@ -1,46 +1,53 @@
 """Start-up time and the index's memory for 100,000 and 1,000,000 entries: python benchmarks/index_scale.py
 
-The entries are hard links to tiny images, in 1,000 class folders. Start-up is from the path to the first batch. Memory
-is the mapped index and all that the main process and two workers allocate, at its highest over a whole epoch, less the
-same for 2,000 entries.
+The entries are hard links to tiny images: in 1,000 class folders, in one flat folder, and as a CSV list. Start-up is
+from the path to the first batch, in a new process. The counts take turns, since a machine's speed drifts, and times are
+means. Memory is the mapped index and all that the main process and two workers allocate, at its highest over a whole
+epoch, less the same for 2,000 entries.
 """
 
 import argparse
 import contextlib
 import itertools
-import json
+import multiprocessing
 import os
-import sys
+import shutil
+import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import measure
 from PIL import Image
 
+from data.fingerprint import fingerprint
+from data.loader import make_loader
+from data.pixels import PixelFormat
+from data.sources import open_data
+from data.views import EvalTransform
+
 BASE, CLASSES, BATCH = 2000, 1000, 250
+LAYOUTS = {"class folders": "classes", "flat folder": "flat", "CSV list": "list.csv"}
 
 
-def grow(folder: Path, start: int, stop: int) -> None:
-    for number in range(start, stop):
-        first = folder / f"n{number % CLASSES:08}" / f"n{number % CLASSES:08}_{number % CLASSES:07}.JPEG"
-        if number < CLASSES:
-            first.parent.mkdir(parents=True)
-            Image.new("RGB", (8, 8)).save(first)
-        else:
-            os.link(first, first.with_name(f"{first.parent.name}_{number:07}.JPEG"))
-    time.sleep(2.1)  # a folder that has only just changed is not cached
+def make_entries(top: Path, count: int) -> None:
+    (top / "flat").mkdir(parents=True)
+    with open(top / "list.csv", "w") as table:
+        table.write("path,label\n")
+        for label in (f"n{number:08}" for number in range(CLASSES)):
+            (top / "classes" / label).mkdir(parents=True)
+            Image.new("RGB", (8, 8)).save(image := top / f"{label}.jpg")
+            for name in (f"{label}_{number:07}.JPEG" for number in range(count // CLASSES)):
+                os.link(image, f"{top}/classes/{label}/{name}")
+                os.link(image, f"{top}/flat/{name}")
+                table.write(f"classes/{label}/{name},{label}\n")
 
 
-def load(folder: str, epoch: bool) -> dict[str, float]:
-    from data.fingerprint import fingerprint
-    from data.loader import make_loader
-    from data.pixels import PixelFormat
-    from data.sources import open_data
-    from data.views import EvalTransform
-
+def load(path: Path, epoch: bool) -> tuple[float, float]:
+    """Seconds to the first batch, and megabytes."""
     started = time.perf_counter()
-    source = open_data([folder]).train
+    source = open_data([str(path)]).train
     fingerprint(source)
     loader = make_loader(source, PixelFormat(3, None), EvalTransform((8, 8)), batch_size=BATCH, train=True, workers=2)
     with contextlib.closing(loader):
@@ -49,29 +56,50 @@ def load(folder: str, epoch: bool) -> dict[str, float]:
         for step, _ in enumerate(itertools.islice(batches, epoch * len(loader)), 1):
             if step % (len(loader) // 8) == 0:
                 memory.append(measure.allocated_megabytes(os.getpid()))
-    mapped = sum(array.nbytes for array in source.stores[0].index.arrays.values())
-    return {"seconds": seconds, "megabytes": max(memory) + mapped / 1e6}
+    return seconds, max(memory) + sum(array.nbytes for array in source.stores[0].index.arrays.values()) / 1e6
+
+
+def launch(path: Path, cached: bool = False, epoch: bool = False) -> tuple[float, float]:
+    if not cached:
+        shutil.rmtree(os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+    # Memory is measured in a process that shares no page with this one. Timings are spared Python's start.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if epoch else "fork")) as process:
+        return process.submit(load, path, epoch).result()
+
+
+def compare(paths: dict[int, Path], rounds: int) -> list[str]:
+    """Table rows for one layout. The first of `paths` is the base for memory."""
+    (_, base), *measured = paths.items()
+    first, cached = ({count: list[float]() for count, _ in measured} for _ in range(2))
+    for _, (count, path) in itertools.product(range(rounds), measured):
+        for _ in range(max(paths) // count):  # so that each count gets about as much of the machine's time
+            first[count].append(launch(path)[0])
+        cached[count].append(launch(path, cached=True)[0])
+    rows, least, base_megabytes = [], statistics.mean(first[measured[0][0]]), launch(base, epoch=True)[1]
+    for count, path in measured:
+        seconds, cost = statistics.mean(first[count]), (launch(path, epoch=True)[1] - base_megabytes) / (count - BASE)
+        rows.append(
+            f"{count:,} | {seconds:.2f} ({min(first[count]):.2f} to {max(first[count]):.2f}) | {seconds / least:.1f} | "
+            f"{statistics.mean(cached[count]):.2f} | {1e6 * cost:.0f}"
+        )
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--load", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--counts", type=int, nargs="+", default=[100_000, 1_000_000], help="multiples of 1,000")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if args.load:
-        print(json.dumps(load(args.load[0], args.load[1] == "epoch")))
-        return
-    print("| entries | first start, s | cached start, s | bytes an image |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as top:
-        os.environ["XDG_CACHE_HOME"], folder, base = f"{top}/cache", Path(top, "data"), 0.0
-        for before, count in itertools.pairwise([0, BASE, *args.counts]):
-            grow(folder, before, count)
-            runs = (measure.run(sys.executable, __file__, "--load", folder, what) for what in ("epoch", "start"))
-            first, cached = (json.loads(run.output.splitlines()[-1]) for run in runs)
-            if base:
-                cost = 1e6 * (first["megabytes"] - base) / (count - BASE)
-                print(f"| {count:,} | {first['seconds']:.2f} | {cached['seconds']:.2f} | {cost:.0f} |", flush=True)
-            base = base or first["megabytes"]
+        os.environ["XDG_CACHE_HOME"], counts = f"{top}/cache", [BASE, *sorted(args.counts)]
+        for count in counts:
+            make_entries(Path(top, str(count)), count)
+        os.sync()
+        time.sleep(2.1)  # a folder that has only just changed is not cached
+        print("| layout | entries | first start, s | growth | cached start, s | bytes an image |\n" + "|---" * 6 + "|")
+        for layout, name in LAYOUTS.items():
+            for row in compare({count: Path(top, str(count), name) for count in counts}, args.rounds):
+                print(f"| {layout} | {row} |", flush=True)
     print(measure.hardware())
 
 

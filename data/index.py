@@ -108,6 +108,20 @@ class IndexBuilder:
             columns[key].append(value)
         self.progress.update()
 
+    def add_many(self, names: Sequence[str], sizes: Sequence[int], label: str | None, is_val: bool) -> None:
+        """What `add` does for each of these in turn, several times faster."""
+        if not names:
+            return
+        blob = os.fsencode("\0".join([*names, ""]))
+        ends = len(self.names) + 1 + np.flatnonzero(np.frombuffer(blob, np.uint8) == 0)
+        self.names += blob
+        self.columns["ends"].extend(ends.tolist())
+        self.columns["sizes"].extend(sizes)
+        same = {"labels": self.classes.setdefault(label, len(self.classes) - 1), "groups": -1, "is_val": is_val}
+        for key, value in same.items():
+            self.columns[key] += array(self.columns[key].typecode, [value]) * len(names)
+        self.progress.update(len(names))
+
     def add_foreign(self, name: str, kind: str) -> None:
         """An image in a format that cannot be read."""
         self.foreign += os.fsencode(f"{name}\0{kind}\0")

@@ -22,6 +22,7 @@ NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
 TRAIN, VAL, TEST = range(3)
 SPLITS = dict.fromkeys(("", *TRAIN_NAMES), TRAIN) | dict.fromkeys(VAL_NAMES, VAL) | {"test": TEST}
 SAMPLE_ROWS = 200
+_IMAGE_ENDINGS = {*IMAGE_SUFFIXES, *FOREIGN_SUFFIXES}
 
 
 def scan_list(path: str, label_column: str | None, group_column: str | None) -> Index:
@@ -51,8 +52,9 @@ def scan_list(path: str, label_column: str | None, group_column: str | None) -> 
         if row.cells == header:
             continue
         name = locate(cell) if cell else ""
-        size = stamp(os.path.join(root, name))[0] if name else -1
-        if not _names_image(cell) and not os.path.isfile(os.path.join(root, name)):
+        file, suffix = os.path.join(root, name), suffix_of(name)
+        size = stamp(file)[0] if name else -1
+        if suffix not in _IMAGE_ENDINGS and not os.path.isfile(file):
             left_out["name no image"].append(row.line)
         elif header and len(row.cells) > len(header) and columns.label is not None and width <= len(header):
             raise UserError(
@@ -61,7 +63,7 @@ def scan_list(path: str, label_column: str | None, group_column: str | None) -> 
             )
         elif split not in SPLITS:
             left_out[f"are in the split '{split}'"].append(row.line)
-        elif (suffix := suffix_of(name)) in FOREIGN_SUFFIXES:
+        elif suffix in FOREIGN_SUFFIXES:
             builder.add_foreign(name, FOREIGN_SUFFIXES[suffix])
         else:
             builder.add(
@@ -70,7 +72,7 @@ def scan_list(path: str, label_column: str | None, group_column: str | None) -> 
             lines.append(row.line)
             hashes.append(hash(name))
             if size < 0:
-                builder.watch(os.path.join(root, name))  # it may yet arrive
+                builder.watch(file)  # it may yet arrive
 
     index, lines_n = builder.finish(), np.asarray(lines)
     repeated = _find_repeats(path, index, lines_n, np.asarray(hashes))
@@ -166,8 +168,7 @@ def _simplify(name: str) -> str:
 
 
 def _names_image(cell: str) -> bool:
-    suffix = suffix_of(cell)
-    return suffix in IMAGE_SUFFIXES or suffix in FOREIGN_SUFFIXES
+    return suffix_of(cell) in _IMAGE_ENDINGS
 
 
 def _counts_rows(cells: list[str], name: str | None) -> bool:
@@ -199,12 +200,14 @@ def _find_base(path: str, cells: list[str]) -> Callable[[str], str]:
     """A function from a cell to a path relative to the list's folder. Relative paths may start at that folder, the
     working directory, the folder above, or a folder beside the list."""
     root = os.path.dirname(path)
+    prefix = os.path.join(root, "")
 
     def locate(base: str, cell: str) -> str:
         if cell.startswith("file://"):
             cell = urllib.parse.unquote(cell[7:])
-        name = os.path.normpath(os.path.join(base, os.path.expanduser(cell.replace("\\", "/"))))
-        name = name.removeprefix(os.path.join(root, ""))
+        name = cell.replace("\\", "/")
+        name = os.path.expanduser(name) if name.startswith("~") else name
+        name = os.path.normpath(os.path.join(base, name) if base else name).removeprefix(prefix)
         if not name.isascii():  # macOS and the rest spell accents differently
             forms = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
             return next((form for form in forms if os.path.exists(os.path.join(root, form))), name)

@@ -73,6 +73,31 @@ def test_links_and_loops_give_each_image_once(folder, tmp_path):
     assert listing(open_data([folder]).all) == CLEAN | {"c/000.png": "c"}
 
 
+def test_a_loop_does_not_turn_a_class_called_train_into_a_split(tmp_path):
+    make_images(tmp_path, 1, classes=("train", "truck"))
+    (tmp_path / "train/loop").symlink_to(tmp_path)
+    assert listing(open_data([tmp_path]).all) == {"train/000.png": "train", "truck/000.png": "truck"}
+
+
+@pytest.mark.parametrize("inner", ["", "wrapper", "train", "wrapper/train"])
+@pytest.mark.parametrize("classes", ["", "abc"])
+def test_a_scan_lists_each_folder_once(inner, classes, tmp_path, monkeypatch):
+    make_images(tmp_path / inner, 2, classes=classes)
+    folders = [tmp_path, *(path for path in tmp_path.rglob("*") if path.is_dir())]
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(Path(path)) or scandir(path))
+    assert len(open_data([tmp_path]).all) == 2 * max(1, len(classes))
+    assert sorted(listed) == sorted(folders)
+
+
+def test_a_large_folder_keeps_each_name_with_its_size_in_one_order_for_any_spelling_of_accents(tmp_path):
+    names = [*(f"{number:04}.png" for number in range(1100)), "f.png", "e\u0301a.png", "éb.png", "e\u0301c.png"]
+    for size in np.random.default_rng(0).permutation(len(names)):
+        (tmp_path / names[size]).write_bytes(bytes(int(size)))
+    source = open_data([tmp_path]).all
+    assert list(listing(source)) == names and source.column("sizes").tolist() == list(range(len(names)))
+
+
 def test_classes_are_matched_by_name_across_splits_and_paths(tmp_path):
     make_images(tmp_path / "one/train", 1, classes="abc")
     make_images(tmp_path / "one/val", 1, classes="c")
