@@ -37,7 +37,7 @@ def find_checkpoint(folder: RunFolder, given: dict[str, Any]) -> State | None:
                 f"{folder.path} holds another run than --resume_from {path} ({names[0]}). Choose another --exp_dir."
             )
         return state if state and state["step"] and state["step"] >= other["step"] else other
-    if state and state["step"] == 0 and (_contradictions(state, given) or _fixed_given(state).keys() - given.keys()):
+    if state and state["step"] == 0 and _asks_for_another_run(state, given):
         log.info(f"{folder.path} holds no trained step, so it starts anew with these settings.")
         return None
     return state
@@ -54,19 +54,26 @@ def _fixed(state: State) -> dict[str, Any]:
     return {name: getattr(config, name) for name, field in FIELDS.items() if not field.metadata["free"]}
 
 
-def _fixed_given(state: State) -> dict[str, Any]:
-    return {name: value for name, value in state["given"].items() if not FIELDS[name].metadata["free"]}
+def _asks_for_another_run(state: State, given: dict[str, Any]) -> bool:
+    """Whether this is a whole command, and not the first one again. One that leaves out the data means to resume."""
+    first, now = ({name for name in names if not FIELDS[name].metadata["free"]} for names in (state["given"], given))
+    paths = list(Config(**given).with_absolute_paths().data_path)
+    if not paths and (state["args"]["data_path"] or not now):
+        return False
+    return bool(paths != state["args"]["data_path"] or first - now or _contradictions(state, given))
 
 
 def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
     """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
     stored, first = _fixed(state), Config.from_dict(state["given"])
     asked, shown = Config(**given).to_dict(), Config.from_dict(state["args"]).to_dict()
+    agreeing = [*stored.items(), *((name, getattr(first, name)) for name in state["given"]), ("precision", "auto")]
+    if not stored["init_weight"]:
+        agreeing.append(("init_weight", "random"))
     return [
         f"--{name} {asked[name]} where the run has {shown[name]}"
         for name, value in given.items()
-        if name in stored and value != stored[name] and not (name in state["given"] and value == getattr(first, name))
-        if (name, value) not in (("precision", "auto"), ("init_weight", "random" if not stored["init_weight"] else ""))
+        if name in stored and (name, value) not in agreeing
     ]
 
 

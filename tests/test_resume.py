@@ -79,6 +79,21 @@ def test_a_run_that_never_took_a_step_may_start_again_with_other_settings(run):
     assert_same_run(run("run", "--bs", 4), run("whole", "--bs", 4))
 
 
+def test_a_run_that_never_took_a_step_resumes_from_its_folder_alone_and_never_turns_to_the_demo(run):
+    before = contents(folder := run("run", "--stop_after_steps", 0))
+    assert "--bs 4 where the run has 8" in refused("--exp_dir", folder, "--bs", 4) and contents(folder) == before
+    assert "Resuming at step 0" in run_main("--exp_dir", folder).output
+    assert_same_run(folder, run("whole"))
+
+
+def test_a_run_that_never_took_a_step_is_fitted_again_to_other_images(run, tmp_path):
+    run("run", "--stop_after_steps", 0)
+    other = (*TINY, "--max_steps", 4, "--data_path", make_images(tmp_path / "other", seed=2))
+    for name in ("run", "whole"):
+        run_main("--exp_dir", tmp_path / name, *other)
+    assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
 def test_resume_from_continues_a_snapshot_elsewhere_and_never_goes_back(run):
     whole = run("whole", "--snapshot_every", 3)
     before, flags = contents(whole), ("--resume_from", whole / "checkpoint-00000003.pth")
