@@ -1,5 +1,6 @@
 """The list of a data set's images, held in arrays so that every process on a machine shares one copy."""
 
+import io
 import json
 import os
 import sys
@@ -156,6 +157,15 @@ def strings(blob: np.ndarray) -> list[str]:
     return os.fsdecode(blob.tobytes()).split("\0")[:-1]
 
 
+class _WholeLines(io.TextIOBase):
+    """tqdm redraws with carriage returns and blanks, which would litter a log."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
 def progress_bar(title: str, total: int | None = None, disable: bool = False) -> tqdm:
     """Silent for the first seconds; in a log, one line now and then."""
     tqdm.monitor_interval = 0  # no thread in a process that will fork
@@ -168,7 +178,8 @@ def progress_bar(title: str, total: int | None = None, disable: bool = False) ->
         leave=False,
         delay=2 if terminal else 5,
         mininterval=0.2 if terminal else 5,
-        bar_format=None if terminal else "{desc}: {n:,}" + (" of {total:,}" if total else "") + " [{elapsed}]\n",
+        bar_format=None if terminal else "{desc}: {n:,}" + (" of {total:,}" if total else "") + " [{elapsed}]",
+        file=sys.stderr if terminal else _WholeLines(),
     )
 
 

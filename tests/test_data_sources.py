@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from configs.errors import UserError
 from conftest import make_images, refused, run_main
 from data import cache, sources, tiles
 from data.fingerprint import describe_changes, fingerprint
+from data.index import progress_bar
 from data.sources import open_data
 
 CLEAN = {"a/000.png": "a", "a/001.png": "a", "b/000.png": "b", "b/001.png": "b"}
@@ -222,3 +224,13 @@ def test_a_packed_copy_of_format_1_still_opens(tmp_path):
     packed = open_data([Path(__file__).parent / "fixtures/packed_v1"]).all
     plain = open_data([make_images(tmp_path, 2)]).all
     assert listing(packed) == CLEAN and all(np.array_equal(packed.read(i), plain.read(i)) for i in range(4))
+
+
+def test_progress_in_a_log_is_plain_lines_after_the_first_seconds(capsys):
+    with progress_bar("Finding images") as progress:
+        progress.update(1000)
+        assert not capsys.readouterr().err
+        progress.start_t -= 6
+        progress.last_print_t -= 6
+        progress.update(2000)
+    assert re.fullmatch(r"Finding images: 3,000 \[\d\d:\d\d\]\n", capsys.readouterr().err)
