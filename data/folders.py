@@ -66,7 +66,7 @@ class _Walk:
         self.builder = IndexBuilder("files", root)
         self.builder.meta["archives"] = []
         self.seen: set[str] = set()  # real paths of folders, and of files reached by a link
-        self.listed: dict[str, _Listing] = {}  # while finding the splits, and kept until their turn comes
+        self.listed: dict[str, _Listing] = {}  # until their files are added, so that none is listed twice
 
     def peek(self, folder: str) -> _Listing:
         if folder not in self.listed:
@@ -150,7 +150,8 @@ class _Walk:
                 continue
             self.seen.add(real)
             label = folder[len(start) :].partition("/")[0] or None
-            files, folders, links = self.listed.pop(folder, None) or self.list_folder(folder)
+            files, folders, links = self.peek(folder)
+            del self.listed[folder]
             if links:
                 linked_files += [(folder + name, label) for name in files if name in links]
                 linked_folders += [f"{folder}{name}/" for name in folders if name in links]
