@@ -1,9 +1,10 @@
 """Every speed target, with its ratio to lightly in the same run, on a CPU or a GPU.
 
-    python benchmarks/speed.py CIFAR10 PHOTOS [--seconds 20] [--only cifar photos views]
+    python benchmarks/speed.py CIFAR10 PHOTOS [--seconds 20] [--rounds 3] [--only cifar photos views]
 
-Training is timed from files to optimizer step, each contender in a process of its own, after its first steps. Ours is
-`main.py` at its defaults. Views are timed on one core, from the file to two normalised tensors.
+Training is timed from files to optimizer step, each contender in a process of its own, after its first steps. They take
+turns, and figures are means. Ours is `main.py` at its defaults. Views are timed on one core, from the file to two
+normalised tensors.
 """
 
 import argparse
@@ -37,23 +38,31 @@ def last_line(*command: object) -> dict:
     return json.loads(result.output.strip().splitlines()[-1]) | {"peak_mb": result.peak_mb}
 
 
-def train_ours(data: Path, model: str, size: int, batch: int, steps: int, top: Path) -> dict:
-    folder = top / f"{model}-{size}"
+def train_ours(data: Path, model: str, size: int, batch: int, steps: int, folder: Path) -> dict:
     flags = ("--exp_dir", folder, "--data_path", data, "--model", model, "--input_size", size, "--bs", batch)
     flags += ("--blur_p", 0.5, "--queue_size", 4096, "--eval_images", 500)  # lightly's blur and queue
     result = measure.run(*measure.MAIN, *flags, "--max_steps", steps + WARM_STEPS, "--log_every", max(1, steps // 50))
     speed = measure.images_per_sec(measure.training_rows(folder), WARM_STEPS)
-    return {"images_per_sec": speed, "peak_mb": result.peak_mb, "config": folder / "config.yaml"}
+    return {"images_per_sec": speed, "peak_mb": result.peak_mb}
 
 
-def compare_training(name: str, data: Path, size: int, batch: int, seconds: float, top: Path) -> None:
+def time_contenders(data: Path, size: int, batch: int, seconds: float, top: Path) -> list[dict]:
     native = last_line(__file__, data, data, "--part", "hardware")
     peer = (HERE / "lightly_moco.py", data, "--size", size, "--batch", batch, "--minutes", seconds / 60)
     documented, tuned = last_line(*peer), last_line(*peer, "--tuned", *["--bf16"] * native["bf16"])
     steps = max(5, round(seconds * 1.5 * tuned["images_per_sec"] / batch))
-    ours = train_ours(data, "resnet18", size, batch, steps, top)
-    bare = last_line(__file__, data, data, "--seconds", seconds, "--part", "bare", "--config", ours["config"])
-    standardized = train_ours(data, "ws_resnet18", size, batch, steps, top)
+    with tempfile.TemporaryDirectory(dir=top) as runs:
+        ours = train_ours(data, "resnet18", size, batch, steps, Path(runs, "plain"))
+        config = Path(runs, "plain/config.yaml")
+        bare = last_line(__file__, data, data, "--seconds", seconds, "--part", "bare", "--config", config)
+        standardized = train_ours(data, "ws_resnet18", size, batch, steps, Path(runs, "standardized"))
+    return [native, documented, tuned, ours, bare, standardized]
+
+
+def compare_training(name: str, data: Path, size: int, batch: int, seconds: float, rounds: int, top: Path) -> None:
+    timings = zip(*(time_contenders(data, size, batch, seconds, top) for _ in range(rounds)))
+    means = [{key: statistics.fmean(run[key] for run in runs) for key in runs[0]} for runs in timings]
+    native, documented, tuned, ours, bare, standardized = means
 
     work, speed = f"MoCo, resnet18, {name} at {size} px, batch {batch}", ours["images_per_sec"]
     targets = (2.5, 2) if size == 32 else (2.5 if native["bf16"] else 1.3, 1.05)
@@ -165,6 +174,7 @@ def main() -> None:
     parser.add_argument("cifar", type=Path, help="with a train/ of class folders")
     parser.add_argument("photos", type=Path, help="a flat folder of photographs")
     parser.add_argument("--seconds", type=float, default=20, help="for each timing")
+    parser.add_argument("--rounds", type=int, default=3, help="in which the contenders take turns at training")
     parser.add_argument("--only", nargs="+", default=["cifar", "photos", "views"])
     parser.add_argument("--part", help=argparse.SUPPRESS)
     parser.add_argument("--config", help=argparse.SUPPRESS)
@@ -176,12 +186,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         top = Path(temporary)
         if "cifar" in args.only:
-            compare_training("CIFAR-10", args.cifar / "train", 32, 256, args.seconds, top)
+            compare_training("CIFAR-10", args.cifar / "train", 32, 256, args.seconds, args.rounds, top)
         if "photos" in args.only:
             files = sorted(shutil.copytree(args.photos, top / "photos").iterdir())
             for number in range(len(files), PHOTO_COUNT):
                 os.link(files[number % len(files)], top / f"photos/copy{number}{files[number % len(files)].suffix}")
-            compare_training("photos", top / "photos", 96, 128, args.seconds, top)
+            compare_training("photos", top / "photos", 96, 128, args.seconds, args.rounds, top)
         if "views" in args.only:
             compare_views(args.cifar / "train", args.photos, args.seconds, top)
     print(measure.hardware())

@@ -13,6 +13,34 @@ import dist
 from configs.errors import UserError
 
 
+class _InTurn(torch.autograd.Function):
+    """Each group writes into its part of one result. Joining them afterwards costs a copy, and fragments the heap."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, means: Tensor, variances: Tensor, eps: float
+    ) -> Tensor:
+        y, (centres, scales) = torch.empty_like(x), means.new_empty(2, *means.shape)
+        for part, mean, var, *out in zip(x.chunk(len(means)), means, variances, y.chunk(len(means)), centres, scales):
+            torch.native_batch_norm(part, weight, bias, mean, var, True, 1.0, eps, out=tuple(out))
+        ctx.save_for_backward(x, weight, centres, scales)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, centres, scales = ctx.saved_tensors
+        grad_x, grad_affine, wanted = torch.empty_like(x), centres.new_zeros(2, x.shape[1]), [True] * 3
+        groups = zip(*(whole.chunk(len(centres)) for whole in (grad_x, grad_y, x)), centres, scales)
+        for target, grad, part, centre, scale in reversed(list(groups)):  # the order in which autograd would add
+            grad_part, *affine = torch.ops.aten.native_batch_norm_backward(
+                grad, part, weight, None, None, centre, scale, True, ctx.eps, wanted
+            )
+            target.copy_(grad_part)
+            grad_affine += torch.stack(affine)
+        return grad_x, *(grad_affine if weight is not None else (None, None)), None, None, None
+
+
 class GroupedBatchNorm(_BatchNorm):
     """Normalises each run of `group_size` rows by its own statistics; with None, all ranks' rows together.
 
@@ -51,11 +79,15 @@ class GroupedBatchNorm(_BatchNorm):
     def _in_turn(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
         """A kernel call for each group, which then fits a CPU's cache. Momentum 1 makes it report its statistics."""
         means, variances = (self.seen.new_zeros(groups, self.num_features) for _ in range(2))
-        parts = [
-            F.batch_norm(part, mean, var, self.weight, self.bias, True, 1.0, self.eps)
-            for part, mean, var in zip(x.chunk(groups) if groups > 1 else [x], means, variances)
-        ]
-        return torch.cat(parts) if groups > 1 else parts[0], means, variances
+        if groups == 1:
+            return (
+                F.batch_norm(x, means[0], variances[0], self.weight, self.bias, True, 1.0, self.eps),
+                means,
+                variances,
+            )
+        if not x.is_contiguous(memory_format=torch.channels_last):
+            x = x.contiguous()  # given `out`, the kernel is silently wrong for any layout but these two
+        return _InTurn.apply(x, self.weight, self.bias, means, variances, self.eps), means, variances
 
     def _side_by_side(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
         """One kernel call, with the groups as further channels: a GPU would wait on many small launches."""

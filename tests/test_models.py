@@ -67,6 +67,27 @@ def test_each_way_of_grouping_is_batch_norm_on_each_group(way, shape):
     torch.testing.assert_close((means, variances), (groups.mean(1), groups.var(1)))
 
 
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize(
+    "lay_out",
+    [
+        lambda x: x.contiguous(memory_format=torch.channels_last),
+        lambda x: x.contiguous(memory_format=torch.channels_last)[..., ::2],
+        lambda x: x[..., :1, :1].contiguous(memory_format=torch.channels_last),
+        lambda x: x[..., :1].contiguous(memory_format=torch.channels_last),
+        lambda x: x.transpose(2, 3),
+        lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
+    ],
+)
+def test_grouping_holds_for_any_memory_layout_and_an_in_place_activation(lay_out, affine):
+    plain = nn.BatchNorm2d(5, affine=affine).double()
+    x = lay_out(torch.randn(12, 5, 3, 4, dtype=torch.float64)).requires_grad_()
+    for leave in (torch.Tensor.contiguous, lay_out):  # the gradient arrives in a layout of its own
+        expected = torch.cat([plain(part) for part in x.contiguous().chunk(3)]).relu()
+        found = GroupedBatchNorm(plain, 4)(x).relu_()
+        assert_same_function(leave(found), leave(expected), [x, *plain.parameters()])
+
+
 def test_running_statistics_move_once_a_step_to_the_mean_over_groups():
     norm, x = GroupedBatchNorm(nn.BatchNorm1d(3), 4), torch.randn(16, 3) + 2
     statistics = RunningStatistics(norm)
