@@ -154,6 +154,8 @@ def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:
         ("two views from JPEG at 32 px", cifar, cifar, 32, 12),
         ("two views from a packed copy at 224 px", photos, top / "packed", 224, 6),
     ):
+        for file in filter(Path.is_file, {*theirs.rglob("*"), *path.rglob("*")}):
+            file.read_bytes()  # into the system's cache, so that the core is timed and not the disk
         dataset, maker = lightly_dataset(str(theirs), size), ViewMaker.from_config(Config(), (size, size))
         batch = 8 if size > 32 else 256
         batches = iter(make_loader(open_data([path]).all, PixelFormat(3, None), maker, batch_size=batch, train=True))
@@ -165,7 +167,7 @@ def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:
         def lightly(dataset=dataset) -> int:
             return len([dataset[int(index)] for index in rng.integers(len(dataset), size=8)])
 
-        rounds = [(rate(ours, seconds / 10), rate(lightly, seconds / 10)) for _ in range(3)]
+        rounds = [(rate(ours, seconds / 10), rate(lightly, seconds / 10)) for _ in range(10)]
         row(work + ", one core", *(statistics.fmean(speeds) for speeds in zip(*rounds)), "lightly", target)
 
 

@@ -9,7 +9,7 @@ import torchvision
 from torch import nn
 
 from configs.errors import UserError, suggest
-from models.layers import Conv2d
+from models.layers import Conv2d, StemPool
 from models.small_nets import MiniResNet, QuickNet
 
 RESNET = re.compile(r"(?P<ws>ws_)?(?P<base>resnet(?:18|34|50|101|152))(?P<gn>_gn)?")
@@ -40,6 +40,8 @@ def get_encoder(
         )
         if stem == "small":
             encoder.conv1, encoder.maxpool = nn.Conv2d(channels, 64, 3, 1, 1, bias=False), nn.Identity()
+        else:
+            encoder.act1, encoder.maxpool = nn.Identity(), StemPool()
         width = encoder.num_features
     elif own := MINI.fullmatch(name):
         encoder, width = MiniResNet(int(own["width"]), channels, stem, drop_path), 4 * int(own["width"])

@@ -1,4 +1,4 @@
-"""Convolutions and linear maps with optional weight standardization."""
+"""Stand-ins for torch's layers: with optional weight standardization, or with less work for the same result."""
 
 from typing import Any
 
@@ -98,3 +98,35 @@ class Conv2d(nn.Conv2d):
             taps_pohwi = standardized(self.weight, taps_pohwi)
         y = F.linear(x_bchw.permute(0, 2, 3, 1).flatten(1), taps_pohwi.flatten(2).flatten(0, 1))
         return y.view(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+
+
+class _MaxPool(torch.autograd.Function):
+    """torch keeps the input for the backward pass, only to know its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, x_bchw: Tensor) -> Tensor:
+        y_bchw, where_bchw = F.max_pool2d(x_bchw, 3, 2, 1, return_indices=True)
+        ctx.save_for_backward(where_bchw.int())
+        ctx.size = x_bchw.shape[2:]
+        return y_bchw
+
+    @staticmethod
+    def backward(ctx: Any, grad_bchw: Tensor) -> Tensor:
+        where_bnc, grad_bnc = (t.permute(0, 2, 3, 1).flatten(1, 2) for t in (*ctx.saved_tensors, grad_bchw))
+        sums_bnc = grad_bnc.new_zeros(len(grad_bnc), ctx.size.numel(), grad_bnc.shape[2])
+        for sums_nc, where_nc, grad_nc in zip(sums_bnc, where_bnc, grad_bnc):  # an image at a time stays in the cache
+            sums_nc.scatter_add_(0, where_nc.long(), grad_nc)
+        return sums_bnc.unflatten(1, ctx.size).permute(0, 3, 1, 2)
+
+
+class StemPool(nn.MaxPool2d):
+    """A ResNet stem's ReLU and max-pool. Pooling first gives the same, and lets the network's largest map be freed."""
+
+    def __init__(self) -> None:
+        super().__init__(3, 2, 1)
+
+    def forward(self, x_bchw: Tensor) -> Tensor:
+        # Scattering would be slow in half precision, and not deterministic on a GPU.
+        suited = x_bchw.is_cpu and x_bchw.dtype.itemsize >= 4 and not torch.compiler.is_compiling()
+        lean = suited and self.training and x_bchw.requires_grad
+        return (_MaxPool.apply(x_bchw) if lean else super().forward(x_bchw)).relu_()

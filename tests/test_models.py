@@ -13,7 +13,7 @@ from conftest import run_ranks
 from engine.build import build_method
 from models.encoders import get_encoder
 from models.heads import MLP
-from models.layers import Conv2d, Linear
+from models.layers import Conv2d, Linear, StemPool
 from models.norms import GroupedBatchNorm, RunningStatistics
 
 YES, NO = torch.tensor(True), torch.tensor(False)
@@ -52,6 +52,17 @@ def narrow_shortcut_gradients():
 def test_a_narrow_strided_shortcut_does_not_overrun_onednns_buffer():
     ((gradients, x),) = run_ranks(narrow_shortcut_gradients, 1)
     torch.testing.assert_close(gradients, [x[..., ::2, ::2].sum((0, 2, 3))] * 30, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("size", [(1, 1), (2, 5), (8, 8), (9, 6)])
+def test_the_stems_pool_is_relu_then_max_pool_even_with_ties_and_keeps_no_large_map(size, layout):
+    x = torch.randint(-3, 3, (3, 4, *size)).double().contiguous(memory_format=layout).requires_grad_()
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda t: t):
+        found = StemPool()(x)
+    assert set(saved) == {found.shape}
+    assert_same_function(found, F.max_pool2d(x.relu(), 3, 2, 1), [x])
 
 
 @pytest.mark.parametrize("way", ["_in_turn", "_side_by_side", "_by_formula"])
