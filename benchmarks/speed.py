@@ -70,6 +70,7 @@ def compare_training(name: str, data: Path, size: int, batch: int, seconds: floa
     row(work, speed, tuned["images_per_sec"], "lightly tuned", targets[1])
     row(work, speed, bare["images_per_sec"], "our step on ready tensors", 0.9 if size != 32 else 0)
     row("the same with ws_resnet18", standardized["images_per_sec"], speed, "resnet18", 0.9)
+    row("its step alone, the two taking turns", bare["with_ws"], bare["images_per_sec"], "resnet18", 0.9)
     least = min(documented["peak_mb"], tuned["peak_mb"])
     row("peak memory, all processes", ours["peak_mb"], least, "lightly, the lesser", 1, "MB")
     done = speed * bare["flops_per_image"] / 1e9
@@ -126,13 +127,25 @@ def time_bare_step(path: str, seconds: float) -> dict:
     hardware.configure()
     config = Config(**read_recipe(path))
     source, feed = build.open_splits(config).train, build.build_feed(config)
-    stepper = Stepper(build.build_method(config, []), config, build.build_schedule(config, len(source)))
+    stepper, standardized = (
+        Stepper(build.build_method(config.replace(model=model), []), config, build.build_schedule(config, len(source)))
+        for model in (config.model, f"ws_{config.model}")
+    )
     with contextlib.closing(build.build_loader(config, source)) as loader:
         views, labels = feed(next(iter(loader)))
     with FlopCounterMode(display=False) as counter:
         stepper(1, views, labels)
-    speed = rate(lambda: int(stepper(1, views, labels)["ok"]) * config.bs, seconds)
-    return {"images_per_sec": speed, "flops_per_image": counter.get_total_flops() / config.bs}
+
+    def time_step(step: Stepper) -> float:
+        started = time.perf_counter()
+        bool(step(1, views, labels)["ok"])  # waits for the device
+        return time.perf_counter() - started
+
+    times = [(time_step(stepper), time_step(standardized))]  # the first pair does not count
+    while sum(plain for plain, _ in times[1:]) < seconds:
+        times.append((time_step(stepper), time_step(standardized)))
+    speed, with_ws = (config.bs / statistics.fmean(column) for column in zip(*times[1:]))
+    return {"images_per_sec": speed, "with_ws": with_ws, "flops_per_image": counter.get_total_flops() / config.bs}
 
 
 def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:

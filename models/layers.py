@@ -7,37 +7,55 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 EPS = 1e-5
+Windows = list[tuple[slice, ...]]
 
 
-class _Moments(torch.autograd.Function):
-    """Each output channel's mean and unbiased deviation: two reads forward, one write backward.
+def _moments(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Each output channel's mean and unbiased deviation, in a fraction of `torch.std_mean`'s time."""
+    rows = weight.movedim(1, -1) if not weight.is_contiguous() else weight  # channels-last flattens without a copy
+    rows = rows.flatten(1)
+    count, shape = rows.shape[1], (-1,) + (1,) * (weight.ndim - 1)
+    mean = rows.mean(1)
+    squares = torch.linalg.vector_norm(rows, dim=1).square() - count * mean.square()
+    return mean.view(shape), (squares / max(count - 1, 1)).clamp_min(1e-24).sqrt().view(shape)
 
-    `torch.std_mean` and its gradient cost several times that, which shows when weights outweigh activations.
+
+class _Taps(torch.autograd.Function):
+    """The whole `weight`, or a stack of `windows` on it, standardized if asked.
+
+    Left to autograd, each of these small steps would write a tensor of the weight's size. That shows on small images,
+    where weights outweigh activations.
     """
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
-        rows = weight.movedim(1, -1) if not weight.is_contiguous() else weight  # channels-last flattens without a copy
-        rows = rows.flatten(1)
-        count, shape = rows.shape[1], (-1,) + (1,) * (weight.ndim - 1)
-        mean = rows.mean(1)
-        squares = torch.linalg.vector_norm(rows, dim=1).square() - count * mean.square()
-        mean, std = mean.view(shape), (squares / max(count - 1, 1)).clamp_min(1e-24).sqrt().view(shape)
-        ctx.save_for_backward(weight, mean, std)
-        return mean, std
+    def forward(ctx: Any, weight: Tensor, windows: Windows, standardize: bool) -> Tensor:
+        taps = torch.stack([weight[window] for window in windows]) if windows else weight
+        ctx.windows, ctx.standardize = windows, standardize
+        if not standardize:
+            ctx.save_for_backward(weight)
+            return taps
+        mean, std = _moments(weight)
+        taps = (taps - mean).mul_((std + EPS).reciprocal())
+        ctx.save_for_backward(weight, taps, mean, std)
+        return taps
 
     @staticmethod
-    def backward(ctx: Any, grad_mean: Tensor, grad_std: Tensor) -> Tensor:
-        weight, mean, std = ctx.saved_tensors
-        count = weight[0].numel()
-        slope = grad_std / (max(count - 1, 1) * std)
-        return (weight * slope).add_(grad_mean / count - slope * mean)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.standardize:
+            weight, taps, mean, std = ctx.saved_tensors
+            count, scale = weight[0].numel(), (std + EPS).reciprocal()
+            slope = -scale * (grad * taps).sum_to_size(std.shape) / (max(count - 1, 1) * std)
+            total = (weight * slope).sub_(scale * grad.sum_to_size(std.shape) / count + slope * mean)
+        else:
+            total, scale = torch.zeros_like(ctx.saved_tensors[0]), grad.new_ones(())
+        for window, part in reversed(list(zip(ctx.windows, grad))) if ctx.windows else [(..., grad)]:
+            total[window].addcmul_(part, scale)
+        return total, None, None
 
 
-def standardized(weight: Tensor, part: Tensor | None = None) -> Tensor:
-    """`(w - mean) / (std + 1e-5)` for each output channel of `weight`, or for just a `part` of its taps."""
-    mean, std = _Moments.apply(weight)
-    return ((weight if part is None else part) - mean) * (std + EPS).reciprocal()
+def standardized(weight: Tensor) -> Tensor:
+    """`(w - mean) / (std + 1e-5)` for each output channel."""
+    return _Taps.apply(weight, [], True)
 
 
 class Linear(nn.Linear):
@@ -92,10 +110,8 @@ class Conv2d(nn.Conv2d):
     def _as_matrix(self, x_bchw: Tensor, rows: list[int], columns: list[int]) -> Tensor:
         """On a 1x1 or 2x2 map, a 3x3 convolution is one matrix product with a ninth or four ninths of the work."""
         batch, _, height, width = x_bchw.shape
-        weight_ohwi = self.weight.permute(0, 2, 3, 1)
-        taps_pohwi = torch.stack([weight_ohwi[:, i : i + height, j : j + width] for i in rows for j in columns])
-        if self.standardize:
-            taps_pohwi = standardized(self.weight, taps_pohwi)
+        windows = [(slice(None), slice(i, i + height), slice(j, j + width)) for i in rows for j in columns]
+        taps_pohwi = _Taps.apply(self.weight.permute(0, 2, 3, 1), windows, self.standardize)
         y = F.linear(x_bchw.permute(0, 2, 3, 1).flatten(1), taps_pohwi.flatten(2).flatten(0, 1))
         return y.view(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
 
