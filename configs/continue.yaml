@@ -1,8 +1,10 @@
 # Continue from trained weights (--init_weight) on your own images. A new head at full rate would wreck them, so it
 # learns alone at first, and the backbone then follows at a tenth of the rate.
-# Measured on solar cells: docs/benchmarks.md.
+# BatchNorm keeps its statistics: estimating them again on other images can cost more than training gains.
+# Measured on CIFAR-10 and solar cells: docs/benchmarks.md.
 method: simclr
 opt: adamw
+freeze_bn: true
 head_warmup: 0.1
 backbone_lr_scale: 0.1
 ep: 20

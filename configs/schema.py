@@ -71,6 +71,7 @@ class Config:
     dp: float | None = flag(None, "drop path rate; with spark, 0 means the model's default", least=0, below=1)
     bn_group_size: int | None = flag(None, "images that share BatchNorm statistics", least=2)
     sbn: bool = flag(False, "one BatchNorm group across all ranks")
+    freeze_bn: bool = flag(False, "the backbone's BatchNorm keeps the statistics that came with --init_weight")
 
     # Schedule and optimizer
     bs: int | None = flag(None, "the batch, over all ranks", least=2)

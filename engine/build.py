@@ -18,7 +18,7 @@ from engine.splits import open_labelled
 from models.encoders import get_encoder, probe_width, seed_weights
 from models.methods import get_method
 from models.methods.base import Method
-from models.norms import group_batch_norms
+from models.norms import freeze_batch_norms, group_batch_norms
 from utils import hardware
 from utils.schedules import Schedule
 
@@ -56,6 +56,8 @@ def build_method(config: Config, classes: list[str]) -> Method:
             encoder.set_grad_checkpointing(True)
         except (AttributeError, AssertionError):
             raise UserError(f"{config.model} does not offer --grad_checkpoint. Use --accum_steps instead.") from None
+    if config.freeze_bn:
+        freeze_batch_norms(encoder)  # before a method copies it
     method = get_method(config.method)(encoder, config, *([classes] if config.method == "finetune" else []))
     group_batch_norms(method, None if config.sbn else config.bn_group_size)
     return method.to(dist.get_device(), hardware.weight_dtype(config.precision), memory_format=torch.channels_last)

@@ -109,6 +109,10 @@ def _fit_model(choices: _Choices, stats: DataStats) -> None:
     choose("mean", stats.mean, f"measured on {stats.sampled:,} images")
     choose("std", stats.std, "likewise")
 
+    if choices.config.freeze_bn and choices.config.init_weight in (None, "random"):
+        choices.config = choices.config.replace(freeze_bn=False)
+        choices.lines.append("--freeze_bn false: random weights bring no statistics to keep")
+
     config = choices.config
     drop_path = config.dp or (get_method("spark").default_drop_path(model) if is_spark else 0.0)
     beta2 = config.ada or (0.95 if is_spark and "convnext" not in model else 0.999)

@@ -64,7 +64,10 @@ def _asks_for_another_run(state: State, given: dict[str, Any]) -> bool:
 
 
 def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
-    """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
+    """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`).
+
+    A setting that is newer than the run contradicts nothing: a bundled recipe may have gained it since.
+    """
     stored, first = _fixed(state), Config.from_dict(state["given"])
     asked, shown = Config(**given).to_dict(), Config.from_dict(state["args"]).to_dict()
     agreeing = [*stored.items(), *((name, getattr(first, name)) for name in state["given"]), ("precision", "auto")]
@@ -73,7 +76,7 @@ def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
     return [
         f"--{name} {asked[name]} where the run has {shown[name]}"
         for name, value in given.items()
-        if name in stored and (name, value) not in agreeing
+        if name in stored and name in state["args"] and (name, value) not in agreeing
     ]
 
 
@@ -88,6 +91,9 @@ def resumed_config(state: State, given: dict[str, Any]) -> Config:
             f"These settings contradict the checkpoint: {'; '.join(found)}. Leave them out to resume, or choose "
             f"another --exp_dir{', with this run as --init_weight to train it further' * longer}."
         )
+    for name in sorted(given.keys() - state["args"].keys()):
+        if not FIELDS[name].metadata["free"] and given[name] != FIELDS[name].default:
+            log.warning(f"This run is older than --{name}, and goes on without it.")
     changes = {name: FIELDS[name].default for name in LAUNCH_ONLY}
     changes |= {name: value for name, value in given.items() if FIELDS[name].metadata["free"]}
     config = Config.from_dict(state["args"] | changes).with_absolute_paths()

@@ -11,7 +11,7 @@ import torch
 
 import dist
 from configs.errors import UserError
-from configs.schema import Config, need
+from configs.schema import FIELDS, Config, need
 from data.cache import release_freed_memory
 from data.fingerprint import fingerprint
 from data.loader import Batch, Loader
@@ -61,6 +61,7 @@ class Trainer:
         self.data = dist.on_master(lambda: fingerprint(self.source))
         self.skipped, self.unsupported = SkipList(len(self.source)), splits.unsupported
         self.step, self.saved_step = 0, -1
+        self.newer: set[str] = set()  # settings that did not exist when the run began; its checkpoints go on without
         self.save_wanted, self.save_at = False, time.monotonic() + 60 * config.save_minutes
         self.sample_views: list[torch.Tensor] = []
 
@@ -241,7 +242,7 @@ class Trainer:
     def _metadata(self) -> dict[str, Any]:
         args, is_pretrain = self.config.to_dict(), self.config.method != "finetune"
         return {
-            "args": args,
+            "args": {name: value for name, value in args.items() if name not in self.newer},
             "input_size": args["input_size"],
             "arch": self.config.model,
             "step": self.step,
@@ -270,6 +271,7 @@ class Trainer:
         if state["data"] == self.data:  # otherwise they may have been repaired
             self.skipped.load_state_dict(state["skipped"])
         self.step, self.given = state["step"], state["given"]
+        self.newer = {name for name in FIELDS.keys() - state["args"].keys() if not FIELDS[name].metadata["free"]}
         self.saved_step = self.step if self.folder.holds(state) else -1
         log.info(f"Resuming at step {self.step} of {need(self.config.max_steps)}.")
 

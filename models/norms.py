@@ -53,6 +53,7 @@ class GroupedBatchNorm(_BatchNorm):
     seen: Tensor
     drop: Any
     act: Any
+    frozen = False  # normalise by the running statistics in training too, and leave them as they are
 
     def __init__(self, norm: _BatchNorm, group_size: int | None) -> None:
         super().__init__(norm.num_features, norm.eps, norm.momentum or 0.1, norm.affine)
@@ -64,7 +65,7 @@ class GroupedBatchNorm(_BatchNorm):
         self.train(norm.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
+        if self.frozen or not self.training:
             y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)
         else:
             across_ranks = self.group_size is None and dist.get_world_size() > 1
@@ -80,11 +81,8 @@ class GroupedBatchNorm(_BatchNorm):
         """A kernel call for each group, which then fits a CPU's cache. Momentum 1 makes it report its statistics."""
         means, variances = (self.seen.new_zeros(groups, self.num_features) for _ in range(2))
         if groups == 1:
-            return (
-                F.batch_norm(x, means[0], variances[0], self.weight, self.bias, True, 1.0, self.eps),
-                means,
-                variances,
-            )
+            y = F.batch_norm(x, means[0], variances[0], self.weight, self.bias, True, 1.0, self.eps)
+            return y, means, variances
         if not x.is_contiguous(memory_format=torch.channels_last):
             x = x.contiguous()  # given `out`, the kernel is silently wrong for any layout but these two
         return _InTurn.apply(x, self.weight, self.bias, means, variances, self.eps), means, variances
@@ -124,6 +122,14 @@ def group_batch_norms(module: nn.Module, group_size: int | None) -> None:
             if type(layer).forward not in known:
                 raise UserError(f"This model's {type(layer).__name__} cannot be grouped. Choose another --model.")
             module.set_submodule(name, GroupedBatchNorm(layer, group_size))
+
+
+def freeze_batch_norms(module: nn.Module) -> None:
+    """Their gains and biases still learn."""
+    group_batch_norms(module, None)
+    for layer in module.modules():
+        if isinstance(layer, GroupedBatchNorm):
+            layer.frozen = True
 
 
 class RunningStatistics:

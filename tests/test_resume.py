@@ -113,3 +113,29 @@ def test_a_checkpoint_of_format_1_resumes_to_the_losses_it_gave_then(tmp_path):
     torch.testing.assert_close(losses(folder), expected, rtol=0, atol=1e-8)
     run_main("--config", folder / "config.yaml", "--exp_dir", tmp_path / "new", "--data_path", tmp_path / "data")
     torch.testing.assert_close(losses(tmp_path / "new"), expected, rtol=0, atol=1e-4)  # initial weights round by CPU
+
+
+def test_a_run_from_before_a_setting_resumes_with_a_command_that_has_gained_it(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "fixtures/run_v1", tmp_path / "run")
+    expected, flags = (
+        losses(folder),
+        ("--exp_dir", folder, "--data_path", make_images(tmp_path / "data"), "--freeze_bn"),
+    )
+    assert "older than --freeze_bn" in run_main(*flags, "--stop_after_steps", 3).output
+    run_main("--exp_dir", folder, "--stop_after_steps", 4)
+    run_main(*flags)
+    torch.testing.assert_close(losses(folder), expected, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["moco", "spark"])
+def test_frozen_statistics_stay_those_of_the_starting_weights_while_the_backbone_learns(method, run):
+    start = run("start", "--freeze_bn")
+    assert "random weights bring no statistics" in run.output
+    flags = ("--method", method, "--init_weight", start, "--freeze_bn")
+    run("parts", *flags, "--stop_after_steps", 3, ranks=2)
+    assert_same_run(run("whole", *flags, ranks=2), folder := run("parts", *flags, ranks=2))
+    before = {key.removeprefix("encoder."): value for key, value in checkpoint(start)["module"].items()}
+    after = {key.partition("encoder.")[2].removeprefix("sp_cnn."): v for key, v in checkpoint(folder)["module"].items()}
+    assert before["bn1.running_mean"].any() and not torch.equal(before["bn1.weight"], after["bn1.weight"])
+    kept = [key for key in before if "running" in key and key in after]
+    assert len(kept) > 10 and all(torch.equal(before[key], after[key]) for key in kept)
