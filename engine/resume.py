@@ -54,6 +54,11 @@ def _fixed(state: State) -> dict[str, Any]:
     return {name: getattr(config, name) for name, field in FIELDS.items() if not field.metadata["free"]}
 
 
+def newer_settings(state: State) -> set[str]:
+    """Those that did not exist when the run began. It goes on without them, since a recipe may have gained one."""
+    return {name for name in FIELDS.keys() - state["args"].keys() if not FIELDS[name].metadata["free"]}
+
+
 def _asks_for_another_run(state: State, given: dict[str, Any]) -> bool:
     """Whether this is a whole command, and not the first one again. One that leaves out the data means to resume."""
     first, now = ({name for name in names if not FIELDS[name].metadata["free"]} for names in (state["given"], given))
@@ -64,11 +69,8 @@ def _asks_for_another_run(state: State, given: dict[str, Any]) -> bool:
 
 
 def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
-    """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`).
-
-    A setting that is newer than the run contradicts nothing: a bundled recipe may have gained it since.
-    """
-    stored, first = _fixed(state), Config.from_dict(state["given"])
+    """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
+    stored, first, newer = _fixed(state), Config.from_dict(state["given"]), newer_settings(state)
     asked, shown = Config(**given).to_dict(), Config.from_dict(state["args"]).to_dict()
     agreeing = [*stored.items(), *((name, getattr(first, name)) for name in state["given"]), ("precision", "auto")]
     if not stored["init_weight"]:
@@ -76,7 +78,7 @@ def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
     return [
         f"--{name} {asked[name]} where the run has {shown[name]}"
         for name, value in given.items()
-        if name in stored and name in state["args"] and (name, value) not in agreeing
+        if name in stored and name not in newer and (name, value) not in agreeing
     ]
 
 
@@ -91,8 +93,8 @@ def resumed_config(state: State, given: dict[str, Any]) -> Config:
             f"These settings contradict the checkpoint: {'; '.join(found)}. Leave them out to resume, or choose "
             f"another --exp_dir{', with this run as --init_weight to train it further' * longer}."
         )
-    for name in sorted(given.keys() - state["args"].keys()):
-        if not FIELDS[name].metadata["free"] and given[name] != FIELDS[name].default:
+    for name in sorted(given.keys() & newer_settings(state)):
+        if given[name] != FIELDS[name].default:
             log.warning(f"This run is older than --{name}, and goes on without it.")
     changes = {name: FIELDS[name].default for name in LAUNCH_ONLY}
     changes |= {name: value for name, value in given.items() if FIELDS[name].metadata["free"]}

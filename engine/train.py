@@ -11,7 +11,7 @@ import torch
 
 import dist
 from configs.errors import UserError
-from configs.schema import FIELDS, Config, need
+from configs.schema import Config, need
 from data.cache import release_freed_memory
 from data.fingerprint import fingerprint
 from data.loader import Batch, Loader
@@ -22,6 +22,7 @@ from engine.journal import Journal
 from engine.monitor import Monitor
 from engine.pictures import log_method, log_pictures
 from engine.report import write_report
+from engine.resume import newer_settings
 from engine.run_folder import Row, RunFolder
 from engine.step import Stepper
 from models.folding import plain_state_dict
@@ -61,7 +62,7 @@ class Trainer:
         self.data = dist.on_master(lambda: fingerprint(self.source))
         self.skipped, self.unsupported = SkipList(len(self.source)), splits.unsupported
         self.step, self.saved_step = 0, -1
-        self.newer: set[str] = set()  # settings that did not exist when the run began; its checkpoints go on without
+        self.newer: set[str] = set()  # settings that this run's checkpoints leave out
         self.save_wanted, self.save_at = False, time.monotonic() + 60 * config.save_minutes
         self.sample_views: list[torch.Tensor] = []
 
@@ -271,7 +272,7 @@ class Trainer:
         if state["data"] == self.data:  # otherwise they may have been repaired
             self.skipped.load_state_dict(state["skipped"])
         self.step, self.given = state["step"], state["given"]
-        self.newer = {name for name in FIELDS.keys() - state["args"].keys() if not FIELDS[name].metadata["free"]}
+        self.newer = newer_settings(state)
         self.saved_step = self.step if self.folder.holds(state) else -1
         log.info(f"Resuming at step {self.step} of {need(self.config.max_steps)}.")
 
