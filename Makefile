@@ -9,7 +9,7 @@ setup: .venv/.ready
 .venv/.ready: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --group dev --editable ".[onnx]"
+	$(BIN)/python -m pip install --quiet --group dev --editable ".[onnx,dicom,heic,parquet,wandb,mlflow]"
 	touch $@
 
 demo: setup
@@ -24,4 +24,6 @@ test-gpu: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@# mypy needs the package under its own name, so it gets a link to this folder.
+	links=$$(mktemp -d) && ln -s "$(CURDIR)" $$links/diptych && cd $$links && \
+	  "$(CURDIR)/$(BIN)/mypy" --config-file diptych/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" diptych

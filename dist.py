@@ -19,7 +19,7 @@ import torch
 import torch.distributed as td
 from torch import Tensor, nn
 
-from configs.errors import UserError
+from diptych.configs.errors import UserError
 
 T = TypeVar("T")
 ROLL_CALL_SECONDS = 3.0

@@ -1,6 +1,11 @@
 """Diptych: self-supervised image pretraining. `torchrun main.py --exp_dir D --data_path P`, or see --help."""
 
-import dist  # isort: skip  (first, so that it notes the launcher before the slow imports)
+if __name__ == "__main__":
+    import checkout
+
+    checkout.register_package()
+
+from diptych import dist  # isort: skip  (first, so that it notes the launcher before the slow imports)
 
 import contextlib
 import importlib
@@ -13,17 +18,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from configs.arguments import parse
-from configs.errors import UserError
-from configs.schema import Config, need
-from engine import build, fitting, resume
-from engine.journal import Journal
-from engine.monitor import Monitor
-from engine.run_folder import RunFolder
-from engine.train import Trainer, is_finished
-from engine.weights import apply_settings, initialize_weight, read_weights
-from utils import hardware
-from utils.console import Console
+from diptych.configs.arguments import parse
+from diptych.configs.errors import UserError
+from diptych.configs.schema import Config, need
+from diptych.data.decoding.libraries import configured_for_decoding
+from diptych.engine.resolve import resume
+from diptych.engine.resolve import rules as fitting
+from diptych.engine.run.folder import RunFolder
+from diptych.engine.training import build
+from diptych.engine.training.loop import Trainer, is_finished
+from diptych.engine.training.monitor import Monitor
+from diptych.engine.training.run_logger import Journal
+from diptych.engine.weights.reading import apply_settings, initialize_weight, read_weights
+from diptych.utils import hardware
+from diptych.utils.console import Console
 
 log = logging.getLogger("diptych")
 
@@ -82,7 +90,7 @@ def dispatch(argv: Sequence[str], console: Console) -> int:
     hardware.configure(flags.deterministic)
     console.set_timezone(flags.timezone)
     if command not in ("pretrain", "finetune"):
-        importlib.import_module(f"engine.{command}").run(flags)
+        importlib.import_module(f"diptych.engine.commands.{command}").run(flags)
         return 0
     with contextlib.closing(RunFolder(Path(need(flags.exp_dir)))) as folder:
         return train(given, folder, console)
@@ -92,7 +100,7 @@ def main(argv: Sequence[str]) -> int:
     """The exit code: 0, 2 for what the user can put right, 128 + N after signal N, otherwise 1."""
     console = Console()
     try:
-        with dist.naming_lost_peers(), hardware.explaining_out_of_memory():
+        with dist.naming_lost_peers(), hardware.explaining_out_of_memory(), configured_for_decoding():
             code = dispatch(argv, console)
             dist.barrier()  # torchrun kills the other ranks when one exits with a signal's code
         dist.finalize()

@@ -18,14 +18,14 @@ from pathlib import Path
 import measure
 import torch
 
-import dist
-from configs.schema import Config
-from data.loader import Batch
-from data.sources import Source
-from engine import embed
-from engine.evaluation import Evaluator
-from models.encoders import get_encoder
-from utils import hardware
+from diptych import dist
+from diptych.configs.schema import Config
+from diptych.data.loader import Batch
+from diptych.data.sources.source import Source
+from diptych.engine.commands import embed
+from diptych.engine.evaluation.evaluator import Evaluator
+from diptych.models.backbones.encoders import get_encoder
+from diptych.utils import hardware
 
 
 def main() -> None:

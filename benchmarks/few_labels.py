@@ -15,7 +15,7 @@ from pathlib import Path
 
 import measure
 
-import main
+from diptych import main
 
 DATA = ["--data_path", str(files("elpv_dataset") / "data/labels.csv"), "--label_column", "2"]
 PUBLIC = "timm:resnet18.a1_in1k"

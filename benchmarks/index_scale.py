@@ -21,11 +21,11 @@ from pathlib import Path
 import measure
 from PIL import Image
 
-from data.fingerprint import fingerprint
-from data.loader import make_loader
-from data.pixels import PixelFormat
-from data.sources import open_data
-from data.views import EvalTransform
+from diptych.data.loader import make_loader
+from diptych.data.pixels import PixelFormat
+from diptych.data.sources.fingerprint import fingerprint
+from diptych.data.sources.opening import open_data
+from diptych.data.views.maker import EvalTransform
 
 BASE, CLASSES, BATCH = 2000, 1000, 250
 LAYOUTS = {"class folders": "classes", "flat folder": "flat", "CSV list": "list.csv"}

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import platform
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN = [sys.executable, str(ROOT / "main.py")]
-sys.path.insert(0, str(ROOT))
+runpy.run_path(str(ROOT / "checkout.py"))["register_package"]()
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly asks its server for the latest version
 
 

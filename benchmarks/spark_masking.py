@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from timm.optim import Lamb
 
-from configs.schema import Config
-from models.encoders import get_encoder
-from models.methods.spark import SparK
-from models.norms import group_batch_norms
-from utils import hardware
+from diptych.configs.schema import Config
+from diptych.models.backbones.encoders import get_encoder
+from diptych.models.layers.norms import group_batch_norms
+from diptych.models.methods.spark.method import SparK
+from diptych.utils import hardware
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KINDS = ("unmasked", "masked")

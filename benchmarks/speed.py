@@ -88,8 +88,8 @@ def rate(work: Callable[[], int], seconds: float) -> float:
 def time_hardware() -> dict:
     import torch
 
-    import dist
-    from utils import hardware
+    from diptych import dist
+    from diptych.utils import hardware
 
     dist.initialize()
     hardware.configure()
@@ -116,12 +116,12 @@ def time_hardware() -> dict:
 def time_bare_step(path: str, seconds: float) -> dict:
     from torch.utils.flop_counter import FlopCounterMode
 
-    import dist
-    from configs.arguments import read_recipe
-    from configs.schema import Config
-    from engine import build
-    from engine.step import Stepper
-    from utils import hardware
+    from diptych import dist
+    from diptych.configs.arguments import read_recipe
+    from diptych.configs.schema import Config
+    from diptych.engine.training import build
+    from diptych.engine.training.step import Stepper
+    from diptych.utils import hardware
 
     dist.initialize()
     hardware.configure()
@@ -153,11 +153,11 @@ def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:
     import torch
     from lightly_moco import lightly_dataset
 
-    from configs.schema import Config
-    from data.loader import make_loader
-    from data.pixels import PixelFormat
-    from data.sources import open_data
-    from data.views import ViewMaker, normalize
+    from diptych.configs.schema import Config
+    from diptych.data.loader import make_loader
+    from diptych.data.pixels import PixelFormat
+    from diptych.data.sources.opening import open_data
+    from diptych.data.views.maker import ViewMaker, normalize
 
     torch.set_num_threads(1)
     measure.run(*measure.MAIN, "pack", "--data_path", photos, "--out", top / "packed")

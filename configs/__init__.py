@@ -1,0 +1,1 @@
+"""The settings: their flags, sections, defaults and recipes. Nothing here imports torch."""

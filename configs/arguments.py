@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import yaml
 
-from configs.errors import UserError, suggest
-from configs.schema import FIELDS
-from configs.values import convert, kind_of
+from diptych.configs.errors import UserError, suggest
+from diptych.configs.schema import FIELDS
+from diptych.configs.values import convert, kind_of
 
 RECIPES = Path(__file__).parent
 SETTINGS_VERSION = 1  # of a run's config.yaml
@@ -95,12 +95,12 @@ def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 
 
 def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+    return sorted(path.stem for path in RECIPES.glob("*/*.yaml"))
 
 
 def read_recipe(name: str) -> dict[str, Any]:
     """The settings in a bundled recipe or a YAML file. A key without a value is left unset."""
-    path = RECIPES / f"{name.lower()}.yaml" if name.lower() in recipe_names() else Path(name).expanduser()
+    path = next(RECIPES.glob(f"*/{name.lower()}.yaml")) if name.lower() in recipe_names() else Path(name).expanduser()
     if not path.is_file():
         raise UserError(f"--config '{name}' is neither a file nor a recipe. {suggest(name, recipe_names())}")
     try:

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from configs.values import convert
+from diptych.configs.values import convert
 
 T = TypeVar("T")
 Size = tuple[int, int]

@@ -9,7 +9,7 @@ import typing
 from dataclasses import Field
 from typing import Any
 
-from configs.errors import UserError, suggest
+from diptych.configs.errors import UserError, suggest
 
 TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 LIMITS = {

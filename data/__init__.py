@@ -1,0 +1,1 @@
+"""From files to batches: sources, decoding, views and loading."""

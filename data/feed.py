@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import dist
-from data import device_views
-from data.loader import Batch
-from data.views import ViewMaker, normalize
+from diptych import dist
+from diptych.data.loader import Batch
+from diptych.data.views import on_device as device_views
+from diptych.data.views.maker import ViewMaker, normalize
 
 
 class Feed:

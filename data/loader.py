@@ -8,14 +8,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
-import dist
-from configs.errors import UserError
-from data.formats import Unreadable
-from data.order import shuffled_order, stand_ins, streamed_order
-from data.pixels import PixelFormat
-from data.sources import Source
-from data.stores import ShardStore
-from data.workers import Workers
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.data.decoding.formats import Unreadable
+from diptych.data.order import shuffled_order, stand_ins, streamed_order
+from diptych.data.pixels import PixelFormat
+from diptych.data.sources.source import Source
+from diptych.data.sources.stores import ShardStore
+from diptych.data.workers import Workers
 
 Skipped = list[tuple[str, str]]  # (name, reason)
 Job = tuple[int, np.ndarray]  # (epoch, indices)

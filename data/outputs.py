@@ -4,9 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from configs.errors import UserError
-from data.folders import OUTPUT_MARKER
-from data.sources import Source, expand
+from diptych.configs.errors import UserError
+from diptych.data.sources.folders import OUTPUT_MARKER
+from diptych.data.sources.opening import expand
+from diptych.data.sources.source import Source
 
 
 def refuse_data_folder(out: Path, data_paths: Sequence[str]) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import cv2
 import numpy as np
 
-from configs.errors import UserError
-from data.formats import Unreadable
-from data.sources import Source
+from diptych.configs.errors import UserError
+from diptych.data.decoding.formats import Unreadable
+from diptych.data.sources.source import Source
 
 SAMPLE_IMAGES = (64, 1024)  # at least and at most; in between, until SAMPLE_PIXELS have been decoded
 SAMPLE_PIXELS = 40_000_000

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from configs.errors import UserError
+from diptych.configs.errors import UserError
 
 MAX_SHARE = 0.2
 

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from data.decode import jpeg_size
-from data.formats import Unreadable, identify
-from data.index import progress_bar
-from data.sources import Source
-from data.workers import Workers
+from diptych.data.decoding.decode import jpeg_size
+from diptych.data.decoding.formats import Unreadable, identify
+from diptych.data.sources.index import progress_bar
+from diptych.data.sources.source import Source
+from diptych.data.workers import Workers
 
 T = TypeVar("T")
 WHOLE_SIDE = 4096  # only a JPEG with twice this short side, beyond 100 megapixels or so, is read at reduced scale

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from configs.errors import UserError
+from diptych.configs.errors import UserError
 
 PREFETCH = 2  # jobs in flight for each worker
 _PR_SET_PDEATHSIG = 1

@@ -1,0 +1,1 @@
+"""What joins data and models: the commands, training, evaluation, reports and exports."""

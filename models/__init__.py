@@ -1,0 +1,1 @@
+"""Networks, losses and pretraining methods. They know nothing of files or logs."""

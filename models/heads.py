@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from models.layers import Linear
+from diptych.models.layers.convolutions import Linear
 
 NORMS = {"bn": nn.BatchNorm1d, "ln": nn.LayerNorm}
 

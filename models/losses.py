@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import dist
+from diptych import dist
 
 
 def log_softmax_with_factors(logits: Tensor, log_factor: float = 1.0, neg_factor: float = 1.0) -> Tensor:

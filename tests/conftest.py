@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import runpy
 import socket
 import sys
 import tempfile
@@ -17,14 +18,15 @@ import torch
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
+runpy.run_path(str(ROOT / "checkout.py"))["register_package"]()
 os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly asks its server for the latest version
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "tests")])  # for the fork server's imports
+os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for the fork server's imports
 if not os.environ.get("DIPTYCH_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 torch.set_num_threads(1)
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
-    ["conftest", "timm", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure", "main"]
+    ["conftest", "timm", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure", "diptych.main"]
 )
 TINY = ("--model", "ws_mini4", "--input_size", 16, "--bs", 8, "--bn_group_size", 2, "--log_every", 1)
 
@@ -79,7 +81,7 @@ class Launch:
 
 
 def _main(argv, before=None):
-    import main
+    from diptych import main
 
     if before:
         before()
@@ -105,7 +107,7 @@ def refused(*args, **options):
 
 
 def _call(function, args, folder):
-    import dist
+    from diptych import dist
 
     dist.initialize(timeout=120)
     Path(folder, str(dist.get_rank())).write_bytes(pickle.dumps(function(*args)))
@@ -165,3 +167,11 @@ def assert_same_run(first, second, tolerance=0.0):
     one, other = checkpoint(first), checkpoint(second)
     torch.testing.assert_close(one["module"], other["module"], rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(one["optimizer"]["state"], other["optimizer"]["state"], rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def decoding_as_in_a_command():
+    from diptych.data.decoding.libraries import configured_for_decoding
+
+    with configured_for_decoding():
+        yield

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-import dist
 from conftest import run_ranks
-from utils.meters import SmoothedValue
+from diptych import dist
+from diptych.utils.meters import SmoothedValue
 
 
 def exercise():

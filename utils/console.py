@@ -9,8 +9,8 @@ from pathlib import Path
 import pytz
 from tqdm import tqdm
 
-import dist
-from configs.errors import UserError, suggest
+from diptych import dist
+from diptych.configs.errors import UserError, suggest
 
 
 class Console(logging.Handler):

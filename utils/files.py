@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from configs.errors import UserError
+from diptych.configs.errors import UserError
 
 PARTIAL = ".partial"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
-import dist
-from configs.errors import UserError
+from diptych import dist
+from diptych.configs.errors import UserError
 
 
 def usable_cores() -> int:

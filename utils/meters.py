@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 from tqdm import tqdm
 
-import dist
+from diptych import dist
 
 log = logging.getLogger("diptych")
 T = TypeVar("T")

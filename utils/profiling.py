@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-import dist
+from diptych import dist
 
 log = logging.getLogger("diptych")
 

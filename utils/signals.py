@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-import dist
+from diptych import dist
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 

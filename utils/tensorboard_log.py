@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import dist
+from diptych import dist
 
 log = logging.getLogger("diptych")
 

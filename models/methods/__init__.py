@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from configs.errors import UserError, suggest
+from diptych.configs.errors import UserError, suggest
 
 METHODS = {
     "moco": "MoCo",
@@ -20,4 +20,5 @@ def get_method(name: str) -> Any:
     """The class `METHODS[name]` in `models/methods/<name>.py`."""
     if name not in METHODS:
         raise UserError(f"There is no method '{name}'. {suggest(name, set(METHODS) - {'finetune'})}")
-    return getattr(importlib.import_module(f"models.methods.{name}"), METHODS[name])
+    module = "diptych.models.classifier" if name == "finetune" else f"diptych.models.methods.{name}"
+    return getattr(importlib.import_module(module), METHODS[name])

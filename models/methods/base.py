@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from configs.schema import Config
+from diptych.configs.schema import Config
 
 Encodings = dict[str, Tensor]
 Metrics = dict[str, Tensor | float]

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from models.losses import cosine_loss, cosines
-from models.methods.base import Encodings, Inputs, Metrics
-from models.methods.joint import PredictorMethod
+from diptych.models.losses import cosine_loss, cosines
+from diptych.models.methods.base import Encodings, Inputs, Metrics
+from diptych.models.methods.joint import PredictorMethod
 
 
 class BYOL(PredictorMethod):

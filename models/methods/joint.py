@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from configs.schema import Config, need
-from dist import BatchShuffleDDP
-from models.heads import MLP
-from models.methods.base import Encodings, Inputs, Method, move_average
+from diptych.configs.schema import Config, need
+from diptych.dist import BatchShuffleDDP
+from diptych.models.heads import MLP
+from diptych.models.methods.base import Encodings, Inputs, Method, move_average
 
 
 class JointEmbedding(Method):

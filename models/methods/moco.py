@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import dist
-from configs.schema import Config, need
-from models.losses import cosines, queue_loss
-from models.methods.base import Encodings, Inputs, Metrics
-from models.methods.joint import MomentumMethod
+from diptych import dist
+from diptych.configs.schema import Config, need
+from diptych.models.losses import cosines, queue_loss
+from diptych.models.methods.base import Encodings, Inputs, Metrics
+from diptych.models.methods.joint import MomentumMethod
 
 
 class MoCo(MomentumMethod):

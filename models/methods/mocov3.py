@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-import dist
-from models.losses import batch_infonce, cosines
-from models.methods.base import Encodings, Inputs, Metrics
-from models.methods.joint import PredictorMethod
+from diptych import dist
+from diptych.models.losses import batch_infonce, cosines
+from diptych.models.methods.base import Encodings, Inputs, Metrics
+from diptych.models.methods.joint import PredictorMethod
 
 
 class MoCoV3(PredictorMethod):

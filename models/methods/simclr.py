@@ -4,10 +4,10 @@ import math
 
 from torch import Tensor
 
-import dist
-from models.losses import cosines, nt_xent
-from models.methods.base import Encodings, Inputs, Metrics
-from models.methods.joint import JointEmbedding, in_order
+from diptych import dist
+from diptych.models.losses import cosines, nt_xent
+from diptych.models.methods.base import Encodings, Inputs, Metrics
+from diptych.models.methods.joint import JointEmbedding, in_order
 
 
 class SimCLR(JointEmbedding):

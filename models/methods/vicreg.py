@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from models.losses import cosines, vicreg_loss
-from models.methods.base import Encodings, Inputs, Metrics
-from models.methods.joint import JointEmbedding, in_order
+from diptych.models.losses import cosines, vicreg_loss
+from diptych.models.methods.base import Encodings, Inputs, Metrics
+from diptych.models.methods.joint import JointEmbedding, in_order
 
 
 class VICReg(JointEmbedding):

@@ -1,0 +1,1 @@
+"""Diptych: self-supervised image pretraining."""

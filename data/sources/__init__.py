@@ -1,0 +1,1 @@
+"""Where images are: folders, lists, archives and packed copies, behind one index."""

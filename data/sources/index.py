@@ -1,0 +1,190 @@
+"""The list of a data set's images, held in arrays so that every process on a machine shares one copy."""
+
+import io
+import json
+import os
+import sys
+import unicodedata
+import zlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from diptych.configs.errors import UserError
+
+FORMAT_VERSION = 1
+MAGIC = b"DIPTYCH\0"
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation")
+
+
+@dataclass
+class Index:
+    """`arrays` has names, ends, sizes, labels, groups and is_val, and what else the `kind` in `meta` needs."""
+
+    meta: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(self.arrays["ends"])
+
+    def name(self, row: int) -> str:
+        return os.fsdecode(self.name_bytes(row))
+
+    def name_bytes(self, row: int) -> bytes:
+        ends = self.arrays["ends"]
+        return self.arrays["names"][ends.item(row - 1) if row else 0 : ends.item(row) - 1].tobytes()
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Drop the rows where this mask is false."""
+        lengths = np.diff(self.arrays["ends"], prepend=0)
+        for key in self.arrays.keys() - {"names", "watched", "stamps", "foreign"}:
+            self.arrays[key] = self.arrays[key][rows]
+        self.arrays["names"] = self.arrays["names"][np.repeat(rows, lengths)]
+        self.arrays["ends"] = np.cumsum(lengths[rows])
+        used = np.unique(self.arrays["labels"][self.arrays["labels"] >= 0])
+        self.arrays["labels"] = np.where(
+            self.arrays["labels"] < 0, -1, np.searchsorted(used, self.arrays["labels"])
+        ).astype(np.int32)
+        self.meta["classes"] = [self.meta["classes"][label] for label in used]
+
+    def to_bytes(self) -> bytes:
+        """Magic, CRC-32 of the rest, the header's length, a JSON header, then the arrays at multiples of 8."""
+        layout = [(key, values.dtype.str, len(values)) for key, values in self.arrays.items()]
+        header = json.dumps({"format_version": FORMAT_VERSION, "meta": self.meta, "arrays": layout}).encode()
+        header += b" " * (-len(header) % 8)
+        parts: list[Any] = [len(header).to_bytes(4, "little"), header]
+        for values in self.arrays.values():
+            parts += [np.ascontiguousarray(values).data, bytes(-values.nbytes % 8)]
+        checksum = 0
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+        return b"".join([MAGIC, checksum.to_bytes(4, "little"), *parts])
+
+    @classmethod
+    def from_buffer(cls, buffer: Any) -> "Index":
+        """The arrays are views of `buffer`, which may be a memory map. Raises ValueError if it is damaged."""
+        view = memoryview(buffer)
+        if view[:8] != MAGIC or zlib.crc32(view[12:]) != int.from_bytes(view[8:12], "little"):
+            raise ValueError("its index is damaged")
+        at = 16 + int.from_bytes(view[12:16], "little")
+        header = json.loads(bytes(view[16:at]))
+        if header["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"it has format {header['format_version']}, from a newer Diptych; upgrade to read it")
+        arrays = {}
+        for key, dtype, count in header["arrays"]:
+            arrays[key] = np.frombuffer(view, dtype, count, at)
+            at += arrays[key].nbytes + -arrays[key].nbytes % 8
+        return cls(header["meta"], arrays)
+
+
+class IndexBuilder:
+    """Collects entries without keeping a Python object for each, and shows progress on a long scan."""
+
+    def __init__(self, kind: str, root: str, extra: Sequence[str] = (), quiet: bool = False) -> None:
+        self.meta: dict[str, Any] = {"kind": kind, "root": root, "notes": []}
+        self.names, self.watched, self.foreign = bytearray(), bytearray(), bytearray()
+        self.columns = {key: array("q") for key in ("ends", "sizes", "stamps", *extra)}
+        self.columns |= {"labels": array("i"), "groups": array("i"), "is_val": array("b")}
+        self.classes: dict[str | None, int] = {None: -1}
+        self.groups: dict[str | None, int] = {None: -1}
+        self.progress = progress_bar("Finding images", disable=quiet)
+
+    def __len__(self) -> int:
+        return len(self.columns["ends"])
+
+    def add(self, name: str, size: int, label: str | None, is_val: int, group: str | None = None, **extra: int) -> None:
+        columns = self.columns
+        self.names += os.fsencode(name) + b"\0"
+        columns["ends"].append(len(self.names))
+        columns["sizes"].append(size)
+        columns["labels"].append(self.classes.setdefault(label, len(self.classes) - 1))
+        columns["groups"].append(self.groups.setdefault(group, len(self.groups) - 1))
+        columns["is_val"].append(is_val)
+        for key, value in extra.items():
+            columns[key].append(value)
+        self.progress.update()
+
+    def add_many(self, names: Sequence[str], sizes: Sequence[int], label: str | None, is_val: bool) -> None:
+        """What `add` does for each of these in turn, several times faster."""
+        if not names:
+            return
+        blob = os.fsencode("\0".join([*names, ""]))
+        ends = len(self.names) + 1 + np.flatnonzero(np.frombuffer(blob, np.uint8) == 0)
+        self.names += blob
+        self.columns["ends"].extend(ends.tolist())
+        self.columns["sizes"].extend(sizes)
+        same = {"labels": self.classes.setdefault(label, len(self.classes) - 1), "groups": -1, "is_val": is_val}
+        for key, value in same.items():
+            self.columns[key] += array(self.columns[key].typecode, [value]) * len(names)
+        self.progress.update(len(names))
+
+    def add_foreign(self, name: str, kind: str) -> None:
+        """An image in a format that cannot be read."""
+        self.foreign += os.fsencode(f"{name}\0{kind}\0")
+
+    def watch(self, path: str) -> None:
+        """A cached index holds only as long as this file or folder stays as it is now."""
+        self.watched += os.fsencode(path) + b"\0"
+        self.columns["stamps"].extend(stamp(path))
+
+    def note(self, message: str) -> None:
+        self.meta["notes"].append(message)
+
+    def finish(self) -> Index:
+        self.progress.close()
+        arrays = {key: np.asarray(column) for key, column in self.columns.items()}
+        for key, blob in (("names", self.names), ("watched", self.watched), ("foreign", self.foreign)):
+            arrays[key] = np.frombuffer(blob, np.uint8)
+        classes = [unicodedata.normalize("NFC", name) for name in self.classes if name is not None]
+        return Index(self.meta | {"classes": classes, "group_count": len(self.groups) - 1}, arrays)
+
+
+def stamp(path: str) -> tuple[int, int, int]:
+    """Size and both times: a copy can restore the modification time, but not the change time."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return -1, -1, -1
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def strings(blob: np.ndarray) -> list[str]:
+    return os.fsdecode(blob.tobytes()).split("\0")[:-1]
+
+
+class _WholeLines(io.TextIOBase):
+    """tqdm redraws with carriage returns and blanks, which would litter a log."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
+def progress_bar(title: str, total: int | None = None, disable: bool = False) -> tqdm:
+    """Silent for the first seconds; in a log, one line now and then."""
+    tqdm.monitor_interval = 0  # no thread in a process that will fork
+    terminal = sys.stderr.isatty()
+    return tqdm(
+        desc=title,
+        total=total,
+        unit=" images",
+        disable=disable,
+        leave=False,
+        delay=2 if terminal else 5,
+        mininterval=0.2 if terminal else 5,
+        bar_format=None if terminal else "{desc}: {n:,}" + (" of {total:,}" if total else "") + " [{elapsed}]",
+        file=sys.stderr if terminal else _WholeLines(),
+    )
+
+
+def read_index(path: str, what: str) -> Index:
+    try:
+        return Index.from_buffer(np.memmap(path, np.uint8, "r"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {what}: {error}.") from None

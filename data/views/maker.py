@@ -1,0 +1,190 @@
+"""Turning decoded images into views, with OpenCV on the image's own depth. Runs in the loader."""
+
+import contextlib
+import functools
+import math
+import random
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diptych.configs.errors import UserError
+from diptych.configs.schema import Config, need
+from diptych.data.views import params as vp
+from diptych.data.views.params import Strengths
+
+Size = tuple[int, int]
+
+
+def normalize(images_bhwc: Tensor, mean: Iterable[float], std: Iterable[float], dtype: torch.dtype) -> Tensor:
+    """The model's input, channels-last. Floats are taken to be scaled to 0-1 already."""
+    batch, height, width, channels = images_bhwc.shape
+    white = 255 if images_bhwc.dtype == torch.uint8 else 1
+    scale, shift = _affine(tuple(mean), tuple(std), white, width, dtype, images_bhwc.device)
+    rows = images_bhwc.reshape(batch, height, width * channels).to(dtype, copy=True)
+    return rows.mul_(scale).add_(shift).view(batch, height, width, channels).permute(0, 3, 1, 2)
+
+
+@functools.cache
+def _affine(
+    mean: tuple[float, ...], std: tuple[float, ...], white: int, width: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Repeated along a row, because broadcasting over an innermost axis of three does not vectorise."""
+    pairs = [[1 / (white * s), -m / s] for m, s in zip(mean, std)]
+    return torch.tensor(pairs, dtype=dtype, device=device).T.repeat(1, width)
+
+
+def resize(image: np.ndarray, size: Size) -> np.ndarray:
+    """Bilinear, after a cheap low-pass of about the width that torchvision's antialiasing has."""
+    height, width, channels = image.shape
+    if (height, width) == size:
+        return image
+    if channels > 4:
+        return np.dstack([resize(np.ascontiguousarray(image[..., c : c + 4]), size) for c in range(0, channels, 4)])
+    while min(height / size[0], width / size[1]) >= 2.3:
+        height, width = height // 2, width // 2
+        image = cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
+    if (shrinkage := height * width / (size[0] * size[1])) > 1.15:
+        # Antialiasing is a triangle of variance shrinkage / 6, of which bilinear interpolation brings 1 / 6.
+        outer = min(0.3, (shrinkage - 1) / 10)  # of three taps; 12 by that sum, but 10 matches its sharpness
+        sigma = (2 * math.log(1 / outer - 2)) ** -0.5
+        image = cv2.GaussianBlur(image, (3, 3), sigma, borderType=cv2.BORDER_REPLICATE)
+    return cv2.resize(image, size[::-1]).reshape(*size, channels)
+
+
+def _stack(views: list[np.ndarray], size: Size) -> np.ndarray:
+    if not views:
+        return np.zeros((0, *size, 3), np.uint8)
+    if len({view.dtype for view in views}) > 1:  # 8-bit files beside deep ones
+        views = [view / np.float32(255) if view.dtype == np.uint8 else view for view in views]
+    return np.stack(views)
+
+
+@dataclass(frozen=True)
+class EvalTransform:
+    """Resize to cover the input size, then crop the centre. An image already at that size is left alone."""
+
+    size: Size
+
+    @property
+    def min_side(self) -> int:
+        return max(self.size)
+
+    def __call__(
+        self, images: Iterable[np.ndarray], indices: Any = None, seed: int = 0, epoch: int = 0
+    ) -> list[np.ndarray]:
+        views = []
+        for image in images:
+            scale = min(image.shape[0] / self.size[0], image.shape[1] / self.size[1])
+            height, width = (max(1, round(side * scale)) for side in self.size)
+            top, left = (image.shape[0] - height) // 2, (image.shape[1] - width) // 2
+            views.append(resize(image[top : top + height, left : left + width], self.size))
+        return [_stack(views, self.size)]
+
+
+class ViewMaker:
+    """Training views. An image's views follow from (seed, epoch, index) alone.
+
+    With `on_device` it only crops, and appends the other parameters for `device_views.finish`.
+    """
+
+    def __init__(
+        self,
+        crops: list[tuple[Size, tuple[float, float]]],
+        strengths: Strengths,
+        on_device: bool = False,
+        policy: str = "none",
+    ) -> None:
+        self.crops, self.strengths, self.on_device = crops, strengths, on_device
+        self.policy = _policy(policy)
+        # Decoding may shrink an image until its smallest crop would have to be enlarged.
+        self.min_side = max(math.ceil(max(size) / math.sqrt(area[0])) for size, area in crops)
+
+    @classmethod
+    def from_config(cls, config: Config, size: Size) -> "ViewMaker":
+        """Settings that are still unset come from the preset, and otherwise are MoCo v2's."""
+        settings = vp.PRESETS[config.views or "photos"]
+        settings = {
+            name: value if getattr(config, name) is None else getattr(config, name) for name, value in settings.items()
+        }
+        crop = settings.pop("crop")
+        crops = [(size, crop)] * (2 if config.large_views is None else config.large_views)
+        if config.small_views:
+            height = config.small_size or size[0] // 2
+            crops += [((height, round(height * size[1] / size[0])), config.small_crop or crop)] * need(
+                config.small_views
+            )
+        return cls(crops, Strengths(**settings), config.views_on == "device", config.auto_augment)
+
+    def __call__(self, images: Iterable[np.ndarray], indices: np.ndarray, seed: int, epoch: int) -> list[np.ndarray]:
+        uniform_bvn = vp.uniforms(seed, epoch, np.asarray(indices), len(self.crops))
+        params_bvp = vp.draw(uniform_bvn, self.strengths, [size for size, _ in self.crops])
+        boxes = [vp.crop_candidates(uniform_bvn[:, v], area, size) for v, (size, area) in enumerate(self.crops)]
+        switches = params_bvp[..., : vp.MATRIX].tolist()
+        matrices_bv34 = params_bvp[..., vp.MATRIX :].reshape(*params_bvp.shape[:2], 3, 4)
+        views: list[list[np.ndarray]] = [[] for _ in self.crops]
+        for b, image in enumerate(images):
+            for v, (size, _) in enumerate(self.crops):
+                top, left, height, width = vp.crop_box(boxes[v][b], image.shape[0], image.shape[1], size)
+                view = resize(image[top : top + height, left : left + width], size)
+                if self.policy and view.dtype == np.uint8 and view.shape[2] == 3:
+                    view = self._augment(view, int(uniform_bvn[b, v, -1] * 2**32))
+                views[v].append(view if self.on_device else finish(view, switches[b][v], matrices_bv34[b, v]))
+        stacked = [_stack(view, size) for view, (size, _) in zip(views, self.crops)]
+        return [*stacked, params_bvp] if self.on_device else stacked
+
+    def _augment(self, view: np.ndarray, seed: int) -> np.ndarray:
+        """The libraries' policies draw from global generators. The training step seeds those again for itself."""
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        return np.asarray(self.policy(Image.fromarray(view)))
+
+
+def _policy(name: str) -> Any:
+    if name == "none":
+        return None
+    if name == "trivial":
+        from torchvision.transforms import InterpolationMode, TrivialAugmentWide
+
+        return TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR)
+    from timm.data import rand_augment_transform
+
+    with contextlib.suppress(AssertionError, ValueError):
+        return rand_augment_transform(name, {"interpolation": Image.Resampling.BILINEAR, "translate_pct": 0.3})
+    raise UserError(f"--auto_augment cannot be '{name}'. Give none, trivial, or a string such as rand-m9-mstd0.5.")
+
+
+def finish(view: np.ndarray, switches: list[float], matrix_34: np.ndarray) -> np.ndarray:
+    """Colour, blur, solarize and turn one cropped view."""
+    coloured, gain, pull, sigma, solarize, flip_x, flip_y, transpose = switches
+    shape, white = view.shape, 255 if view.dtype == np.uint8 else 1
+    if coloured:
+        if shape[2] == 3:
+            red, green, blue, _ = cv2.mean(view)
+            matrix_34 = matrix_34.copy()
+            matrix_34[:, 3] = pull * (vp.LUMA[0] * red + vp.LUMA[1] * green + vp.LUMA[2] * blue)
+            view = cv2.transform(view, matrix_34)
+        else:  # bands are not colours: only brightness and contrast apply, each band about its own mean
+            shifted = view * np.float32(gain) + (pull * view.mean((0, 1), dtype=np.float64)).astype(np.float32)
+            view = shifted if white == 1 else np.rint(shifted).clip(0, 255).astype(np.uint8)
+        if white == 1:
+            view = view.clip(0, 1)
+    if sigma:
+        side = 2 * min(math.ceil(3 * sigma), vp.blur_radius(shape[:2])) + 1
+        parts = [cv2.GaussianBlur(view[..., c : c + 64], (side, side), sigma) for c in range(0, shape[2], 64)]
+        view = (parts[0] if len(parts) == 1 else np.dstack(parts)).reshape(shape)
+    if solarize:
+        view = np.minimum(view, white - view)
+    if shape[2] == 3:
+        if flip_x or flip_y:
+            view = cv2.flip(view, -1 if flip_x and flip_y else int(flip_x))
+        return cv2.transpose(view) if transpose else view
+    view = view[:: -1 if flip_y else 1, :: -1 if flip_x else 1]
+    return view.transpose(1, 0, 2) if transpose else view

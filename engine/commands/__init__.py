@@ -1,0 +1,1 @@
+"""One file for each command. `configs/commands.py` lists them."""

@@ -1,0 +1,119 @@
+"""The pack command: a decoded, shrunk copy of the data that loads through a memory map."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.configs.schema import Config, need
+from diptych.data.decoding import tiles
+from diptych.data.decoding.formats import Unreadable
+from diptych.data.outputs import make_output_folder, refuse_data_folder
+from diptych.data.skipped import MAX_SHARE, SkipList, printable
+from diptych.data.sources.folders import OUTPUT_MARKER
+from diptych.data.sources.index import Index, IndexBuilder
+from diptych.data.sources.opening import open_data
+from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, PIXELS_FILE
+from diptych.data.sources.source import Source, Splits
+from diptych.data.sources.stores import ArrayStore
+from diptych.data.survey import for_each_image
+from diptych.utils import hardware
+from diptych.utils.files import PARTIAL, atomic_write
+
+log = logging.getLogger("diptych")
+
+DEFAULT_SIZE = 256  # the usual short side for a 224 px model
+SKIPPED_FILE = "skipped_files.txt"
+_DTYPES = [np.dtype(name) for name in ArrayStore.DTYPES]
+
+
+def run(config: Config) -> None:
+    if dist.get_world_size() > 1:
+        raise UserError("pack uses every core from one process. Start it with python, not torchrun.")
+    out = Path(need(config.out))
+    refuse_data_folder(out, config.data_path)
+    _refuse_occupied(out)
+    splits = open_data(config.data_path, label_column=config.label_column, group_column=config.group_column)
+    size = config.pack_size or config.tile or max(DEFAULT_SIZE, math.ceil(max(config.input_size or [0]) * 8 / 7))
+    workers = hardware.usable_cores() if config.dataloader_workers is None else config.dataloader_workers
+    skipped = SkipList(len(splits.all))
+
+    make_output_folder(out)
+    with atomic_write(out / PIXELS_FILE) as file:
+        index = _write_pixels(file, splits, size, config.tile, workers, skipped)
+    index.meta |= {"pack_size": size, "tile": config.tile}
+    if len(skipped) > MAX_SHARE * skipped.total:
+        log.warning(f"Over {MAX_SHARE:.0%} of the files are unreadable, so this copy lacks much of the data.")
+    skipped.add(splits.unsupported)
+    with atomic_write(out / SKIPPED_FILE) as file:
+        file.write(skipped.text().encode())
+    with atomic_write(out / INDEX_FILE) as file:  # last: only with its index is the folder a packed copy
+        file.write(index.to_bytes())
+
+    if len(skipped):
+        log.warning(f"{len(skipped):,} files were skipped; {out / SKIPPED_FILE} gives the reasons.")
+    log.info(
+        f"Packed {len(index):,} {'tiles' if config.tile else 'images'}, with a short side of at most {size}, into "
+        f"{index.arrays['sizes'].sum() / 1e6:,.1f} MB. Use them with --data_path {out}"
+    )
+
+
+def _refuse_occupied(out: Path) -> None:
+    """What an interrupted pack left is taken over; nothing else is."""
+    if (out / INDEX_FILE).exists():
+        raise UserError(f"{out} already holds a packed copy. Remove it, or give another --out.")
+    with contextlib.suppress(OSError):  # making the folder will name the cause
+        names = {path.name for path in out.iterdir()}
+        ours = {OUTPUT_MARKER, PIXELS_FILE, SKIPPED_FILE} if OUTPUT_MARKER in names else set()
+        if others := sorted(name for name in names - ours if not name.endswith(PARTIAL) and name != "lost+found"):
+            raise UserError(f"{out} is not empty (it holds {printable(others[0])}). Give a new or empty --out.")
+
+
+def _prepare(source: Source, size: int, tile: int | None, index: int) -> list[tiles.Tile] | str:
+    """Runs in the workers. A slide's tiles would not fit in memory, so its path goes back to the writer instead."""
+    if not tile:
+        return [("", tiles.shrink(source.read(index, size), size))]
+    store, row = source.locate(index)
+    if tiles.is_slide(path := store.path(row)):
+        return need(path)
+    return [(place, tiles.shrink(piece, size)) for place, piece in tiles.cut(source.read(index), tile)]
+
+
+def _write_pixels(
+    file: BinaryIO, splits: Splits, size: int, tile: int | None, workers: int, skipped: SkipList
+) -> Index:
+    source, builder = splits.all, IndexBuilder("packed", "", PACKED_COLUMNS, quiet=True)
+
+    def append(index: int, pieces: Iterable[tiles.Tile]) -> None:
+        name, is_val = source.name(index), index >= len(splits.train)
+        label = source.classes[source.labels[index]] if source.labels[index] >= 0 else None
+        # Tiles of one scene resemble each other, so a split must not divide them.
+        group = str(source.groups[index]) if source.groups is not None else str(index) if tile else None
+        for place, piece in pieces:
+            image_hwc = np.ascontiguousarray(tiles.shrink(piece, size))
+            height, width, _ = image_hwc.shape
+            form = {"heights": height, "widths": width, "dtypes": _DTYPES.index(image_hwc.dtype)}
+            builder.add(name + place, image_hwc.nbytes, label, is_val, group, offsets=file.tell(), **form)
+            file.write(image_hwc.data)
+
+    with contextlib.closing(
+        for_each_image(partial(_prepare, source, size, tile), source, workers, "Packing")
+    ) as results:
+        for index, result in enumerate(results):
+            try:
+                if isinstance(result, Unreadable):
+                    raise result
+                append(index, tiles.cut_slide(result, need(tile)) if isinstance(result, str) else result)
+            except Unreadable as error:
+                skipped.add([(source.name(index), str(error))])
+    if not len(builder):
+        name, reason = next(iter(skipped.reasons.items()))
+        raise UserError(f"None of the {len(source):,} files is readable; for example {printable(name)}: {reason}.")
+    return builder.finish()

@@ -1,0 +1,1 @@
+"""Running a frozen model over images, and scoring its features."""

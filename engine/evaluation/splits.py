@@ -1,0 +1,150 @@
+"""Which labelled images are learned from and which are scored."""
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from diptych.configs.errors import UserError
+from diptych.configs.schema import Config
+from diptych.data.sources.opening import open_data
+from diptych.data.sources.source import Source, Splits
+
+log = logging.getLogger("diptych")
+
+SPLIT_SEED = 0  # not --seed: runs that differ in their sample of labels must be scored on the same images
+
+
+class TooFewLabels(UserError):
+    """The data cannot give both a training side and a held-out side."""
+
+
+def open_labelled(config: Config) -> Splits:
+    """The two sides that knn, linear and finetune work on. Collective."""
+    if not config.data_path:
+        raise UserError("This command needs labelled images. Name them with --data_path.")
+    splits = open_data(config.data_path, label_column=config.label_column, group_column=config.group_column)
+    return labelled_splits(
+        splits,
+        seed=config.seed,
+        val_fraction=config.val_fraction,
+        labels_per_class=config.labels_per_class,
+        held_out=open_eval_path(config),
+    )
+
+
+def open_eval_path(config: Config) -> Splits | None:
+    if not config.eval_path:
+        return None
+    splits = open_data([config.eval_path], label_column=config.label_column, group_column=config.group_column)
+    if not splits.all.classes:
+        raise UserError(
+            f"--eval_path {config.eval_path} has no labels. Give class folders, or a CSV file with a label column."
+        )
+    return splits
+
+
+def labelled_splits(
+    splits: Splits,
+    *,
+    seed: int,
+    val_fraction: float = 0.2,
+    labels_per_class: int | None = None,
+    held_out: Splits | None = None,
+) -> Splits:
+    """The labelled images as a training side and a held-out side, which depends on the data alone.
+
+    `held_out` (from --eval_path) takes the place of val/: its own val/ if it has one, else all of it.
+    """
+    train, val = _labelled(splits.train), None if splits.val is None else _labelled(splits.val)
+    if not len(train) and val is not None:  # the only labels are in val/, so that is what gets divided
+        train, val = val, None
+    if len(np.unique(train.labels)) < 2:
+        raise TooFewLabels(
+            "Scoring needs labelled images of at least two classes. Put the images in one folder for each class, "
+            "or list them in a CSV file with a label column."
+        )
+    if held_out is not None:
+        train, val = _match_classes(train, _labelled(held_out.all if held_out.val is None else held_out.val))
+    elif val is None or not len(val):
+        train, val = _split(train, val_fraction)
+    elif train.groups is not None and val.groups is not None and len(np.intersect1d(train.groups, val.groups)):
+        log.warning("Some groups have images in both train and val, which flatters the scores.")
+    if unseen := [train.classes[label] for label in np.setdiff1d(val.labels, train.labels)]:
+        log.warning(f"{len(unseen)} held-out classes have no training image and count as errors: {unseen[:5]}")
+    if labels_per_class:
+        train = train.subset(np.flatnonzero(_place_in_class(train.labels, seed) < labels_per_class))
+        log.info(f"Keeping at most {labels_per_class} labels a class, chosen by seed {seed}: {len(train)} images.")
+    return dataclasses.replace(splits, train=train, val=val)
+
+
+def hold_out(labels: np.ndarray, groups: np.ndarray | None, fraction: float) -> np.ndarray:
+    """A mask of about `fraction` of each class. Every class keeps a training image, and no group is divided."""
+    totals = np.bincount(labels)
+    if groups is None:
+        wanted = np.minimum(np.maximum(np.round(totals * fraction), 1), totals - 1)
+        return _place_in_class(labels, SPLIT_SEED) < wanted[labels]
+    order = np.argsort(groups, kind="stable")
+    members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
+    held, taken, spare = np.zeros(len(labels), dtype=bool), np.zeros_like(totals), None
+    for group in np.random.default_rng(SPLIT_SEED).permutation(len(members)):
+        images = members[group]
+        present, counts = np.unique(labels[images], return_counts=True)
+        if (taken[present] + counts >= totals[present]).any():
+            continue
+        before = taken[present] / totals[present] - fraction
+        if np.square(before + counts / totals[present]).sum() < np.square(before).sum():
+            held[images] = True
+            taken[present] += counts
+        elif spare is None or len(images) < len(spare):
+            spare = images
+    if not held.any() and spare is not None:  # every group overshoots the fraction
+        held[spare] = True
+    return held
+
+
+def stratified_sample(labels: np.ndarray, count: int) -> np.ndarray:
+    """Sorted indices of `count` images, with the classes in proportion and each present if there is room."""
+    place = _place_in_class(labels, SPLIT_SEED) / np.bincount(labels)[labels]
+    return np.sort(np.argsort(place, kind="stable")[:count])
+
+
+def _place_in_class(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Each image's position in a shuffle of its class. So a small sample is part of every larger one."""
+    order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), labels))
+    place = np.empty(len(labels), dtype=np.int64)
+    place[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return place
+
+
+def _labelled(source: Source) -> Source:
+    return source if (source.labels >= 0).all() else source.subset(np.flatnonzero(source.labels >= 0))
+
+
+def _split(source: Source, fraction: float) -> tuple[Source, Source]:
+    held = hold_out(source.labels, source.groups, fraction)
+    if not held.any():
+        unit = "image" if source.groups is None else "group"
+        raise TooFewLabels(
+            f"No {unit} can be held out for scoring without leaving a class empty. Label more {unit}s, "
+            "or give train/ and val/ folders."
+        )
+    grouped = "" if source.groups is None else ", keeping each group on one side"
+    log.info(
+        f"Holding out {held.sum()} of {len(source)} labelled images for scoring, "
+        f"stratified by class{grouped}. The split is seeded, and the same for every --seed."
+    )
+    return source.subset(np.flatnonzero(~held)), source.subset(np.flatnonzero(held))
+
+
+def _match_classes(train: Source, val: Source) -> tuple[Source, Source]:
+    """Number the classes of two data sets alike, by name."""
+    if not set(train.classes) & set(val.classes):
+        raise UserError(
+            f"--eval_path has classes {val.classes[:5]} and --data_path has {train.classes[:5]}, with none in common. "
+            "Classes are matched by name."
+        )
+    classes = list(dict.fromkeys([*train.classes, *val.classes]))
+    number = {name: label for label, name in enumerate(classes)}
+    labels = np.array([number[name] for name in val.classes])[val.labels]
+    return dataclasses.replace(train, classes=classes), dataclasses.replace(val, classes=classes, labels=labels)

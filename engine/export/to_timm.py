@@ -1,0 +1,110 @@
+"""A folder in the Hugging Face Hub's layout, which `timm.create_model("local-dir:...")` opens."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+from torch import Tensor
+
+from diptych.engine.export.base import Model, same_shapes
+from diptych.engine.weights.reading import TIMM_FOLDER_VERSION
+
+IS_FOLDER = True
+KEEPS_HEAD = True
+
+
+def obstacle(model: Model) -> str | None:
+    if not timm.is_model(model.architecture):
+        return "it has no such architecture"
+    if model.stem != "standard":
+        return f"its models have no {model.stem} stem"
+    with torch.device("meta"):
+        theirs = timm.create_model(model.architecture, num_classes=0, **_arguments(model))
+    return None if same_shapes(model.encoder, theirs) else "its model of that name is built differently"
+
+
+def _arguments(model: Model) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"in_chans": model.channels}
+    if model.group_norm:
+        arguments["norm_layer"] = "groupnorm"
+    if getattr(timm.get_pretrained_cfg(model.architecture), "fixed_input_size", False):
+        arguments["img_size"] = model.size
+    return arguments
+
+
+def write(model: Model, path: Path) -> None:
+    arguments = _arguments(model)
+    network: Any = timm.create_model(model.architecture, num_classes=len(model.classes), **arguments)
+    network.load_state_dict(model.encoder.state_dict(), strict=model.head is None)
+    if model.head:  # a few models have two classifiers, or a convolution as one
+        for classifier in _as_tuple(network.get_classifier()):
+            classifier.load_state_dict(
+                {key: value.view_as(classifier.state_dict()[key]) for key, value in model.head.state_dict().items()}
+            )
+    config = {
+        "architecture": model.architecture,
+        "num_classes": len(model.classes),
+        **({"label_names": model.classes} if model.classes else {}),
+        "model_args": arguments,
+        "pretrained_cfg": {
+            "input_size": [model.channels, *model.size],
+            "fixed_input_size": "img_size" in arguments,
+            "interpolation": "bilinear",
+            "crop_pct": 1.0,
+            "crop_mode": "center",
+            "mean": model.mean,
+            "std": model.std,
+            "num_classes": len(model.classes),
+            "first_conv": network.pretrained_cfg.get("first_conv"),
+            "classifier": network.pretrained_cfg.get("classifier"),
+        },
+        "diptych": {"format_version": TIMM_FOLDER_VERSION, "model": model.name, "pixel_range": model.pixel_range},
+    }
+    path.mkdir()
+    state = {key: value.contiguous() for key, value in network.state_dict().items()}
+    (path / "model.safetensors").write_bytes(safetensors.torch.save(state))
+    (path / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (path / "README.md").write_text(_model_card(model), encoding="utf-8")
+
+
+def _as_tuple(layers: Any) -> tuple[Any, ...]:
+    return layers if isinstance(layers, tuple) else (layers,)
+
+
+def _model_card(model: Model) -> str:
+    task = "image-classification" if model.head else "image-feature-extraction"
+    result = f"logits for the {len(model.classes)} classes in `config.json`" if model.head else "one vector an image"
+    parameters = sum(parameter.numel() for parameter in model.encoder.parameters())
+    return f"""---
+library_name: timm
+pipeline_tag: {task}
+tags: [timm, {task}]
+---
+# {model.name}
+
+Exported by Diptych{f" from a `{model.method}` run" if model.method else ""}.
+
+- Backbone: {parameters / 1e6:.1f} million parameters, {model.encoder.feature_width} features.
+- Input: {model.preprocessing()}
+- Output: {result}.
+
+```python
+{usage(model, Path("path/to/this/folder"))}
+```
+"""
+
+
+def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
+    forms: list[dict[str, Any]] = [{"num_classes": 0}, {}] if model.head else [{}]
+    return [timm.create_model(f"local-dir:{path}", pretrained=True, **form).eval()(images_bchw) for form in forms]
+
+
+def usage(model: Model, path: Path) -> str:
+    return (
+        "import timm\n"
+        f"model = timm.create_model({f'local-dir:{path}'!r}, pretrained=True).eval()\n"
+        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))"
+    )

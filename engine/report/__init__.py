@@ -1,0 +1,1 @@
+"""report.html: the verdict, the charts and the page."""

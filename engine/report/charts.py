@@ -1,0 +1,106 @@
+"""The report's curves, as SVG that sits in the page. No text of the user's goes into them."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from diptych.engine.report.verdict import Row, Run, column
+
+COLOURS = ("#2563eb", "#d97706")
+MOST_POINTS = 300
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    svg: str
+
+
+def draw_charts(run: Run) -> list[Chart]:
+    pixels, chance = column(run.scores, "raw_pixel_knn_top1"), column(run.training, "chance_loss")
+    plans = [
+        (
+            "Accuracy (%)",
+            "On the same held-out images each time. kNN labels an image by its nearest neighbours in feature space.",
+            run.scores,
+            {"knn_top1": "kNN", "val_top1": "classifier"},
+            {"raw pixels": pixels[0]} if pixels else {},
+        ),
+        (
+            "Loss",
+            "It should fall, but a falling loss alone does not show that the features are useful.",
+            run.training,
+            {"loss": "loss"},
+            {"chance": chance[-1]} if chance else {},
+        ),
+        (
+            "Effective rank",
+            "How many directions the features use. An early fall is normal; near 1 is collapse.",
+            run.scores,
+            {"effective_rank": "effective rank"},
+            {"collapse": 1.0},
+        ),
+        (
+            "Cosine similarity",
+            "The curves should part. If both approach 1, every image gets the same embedding.",
+            run.training,
+            {"pos_cos": "views of one image", "neg_cos": "different images"},
+            {},
+        ),
+        ("Learning rate", "The schedule as it was applied.", run.training, {"lr": "rate"}, {}),
+        (
+            "Images per second",
+            "Without scoring and saving. Dips are usually slow storage or a busy machine.",
+            run.training,
+            {"images_per_sec": ""},
+            {},
+        ),
+    ]
+    charts = []
+    for title, caption, rows, names, marks in plans:
+        curves = {name: _curve(rows, key) for key, name in names.items() if column(rows, key)}
+        if curves:
+            charts.append(Chart(title, caption, _plot(curves, marks, run.step, from_zero=title == "Images per second")))
+    return charts
+
+
+def _curve(rows: Sequence[Row], key: str) -> np.ndarray:
+    """Steps and values. A long run is averaged in bins, which keeps the page small and quick to draw."""
+    points_n2 = np.array([(row["step"], row[key]) for row in rows if row.get(key) is not None], dtype=float)
+    bins = np.array_split(points_n2, math.ceil(len(points_n2) / math.ceil(len(points_n2) / MOST_POINTS)))
+    return np.stack([points.mean(0) for points in bins]).T
+
+
+def _plot(curves: Mapping[str, np.ndarray], marks: Mapping[str, float], last_step: int, from_zero: bool) -> str:
+    import matplotlib  # here, because it takes a second that no other command should wait for
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    grey = "#6b7280"
+    style = {"svg.fonttype": "none", "svg.hashsalt": "diptych", "font.size": 9, "axes.edgecolor": "#d1d5db"}
+    with matplotlib.rc_context(style):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4.2, 2.5))
+        axes = figure.add_axes((0.13, 0.16, 0.84, 0.72))
+        for (name, (steps, values)), colour in zip(curves.items(), COLOURS):
+            axes.plot(steps, values, color=colour, lw=1.7, marker="o" if len(steps) <= 25 else "", ms=3.5, label=name)
+        for name, value in marks.items():
+            axes.axhline(value, color=grey, lw=1, ls=(0, (4, 3)), label=name)
+        axes.set_xlim(-0.02 * max(last_step, 1), 1.02 * max(last_step, 1))
+        if from_zero:
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.set_xlabel("step", color=grey, labelpad=2)
+        axes.tick_params(length=0, colors=grey)
+        axes.grid(axis="y", color="#eef0f3")
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        if len(curves) + len(marks) > 1:
+            axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1), ncols=3, frameon=False, borderaxespad=0)
+        buffer = io.StringIO()
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    svg = buffer.getvalue()
+    return svg[svg.index("<svg") :]

@@ -1,0 +1,1 @@
+"""The run folder, and one module for each format stored in it."""

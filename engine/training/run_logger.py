@@ -1,0 +1,173 @@
+"""What a run records and says as it goes: rows, epoch summaries, TensorBoard, and warnings about its health."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+import pytz
+import torch
+from torch import Tensor
+
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.configs.schema import Config, need
+from diptych.engine.report.health import collapse_reason
+from diptych.engine.run.folder import Row, RunFolder
+from diptych.models.methods.base import Metrics
+from diptych.utils.meters import MetricLogger, SmoothedValue
+from diptych.utils.tensorboard_log import TensorboardLogger
+
+log = logging.getLogger("diptych")
+
+METRICS_VERSION = 1
+WAITING_SHARE, WAITING_SECONDS = 0.3, 5.0  # a run that waits this much of its time, and this long, says so
+SHOWN_SCORES = ("val_top1", "knn_top1", "raw_pixel_knn_top1", "effective_rank")
+
+
+class Journal:
+    def __init__(
+        self, config: Config, folder: RunFolder, images: int, state: dict[str, Any] | None, started: float
+    ) -> None:
+        self.folder, self.zone = folder, pytz.timezone(config.timezone) if config.timezone else None
+        self.batch, self.steps, self.every = need(config.bs), need(config.max_steps), need(config.log_every)
+        self.epoch_steps = images // self.batch
+        step, self.scores = (state["step"], list(state["scores"])) if state else (0, [])
+        self.origin = started - (state["seconds"] if state else 0.0)
+        folder.write_config(config)
+        folder.rewind_rows(step, self.scores)
+        phase = "finetune" if config.method == "finetune" else "pretrain"
+        self.board = TensorboardLogger(
+            Path(config.tb_lg_dir or folder.path / "tensorboard_log"), phase, self.every, step
+        )
+
+        self.meters, self.epoch_loss = MetricLogger(), SmoothedValue()
+        self.pending: list[tuple[int, float, Metrics]] = []
+        self.faulty_streak = 0
+        self.failure: UserError | None = None  # of a write on this rank alone; the loop tells the others
+        self.aside = {"scoring": 0.0, "saving": 0.0}  # seconds of this launch
+        self.warned: set[str] = set()
+        self.first_mark: tuple[int, float, float] | None = None
+        self.mark = (step, self._training_clock(), 0.0)  # at the last row: its step, the clock, the wait for data
+
+    @property
+    def seconds(self) -> float:
+        """Over all launches."""
+        return time.monotonic() - self.origin
+
+    def _training_clock(self) -> float:
+        return self.seconds - sum(self.aside.values())
+
+    @contextlib.contextmanager
+    def timing(self, task: str) -> Iterator[None]:
+        before = time.monotonic()
+        try:
+            yield
+        finally:
+            self.aside[task] += time.monotonic() - before
+
+    def add_step(self, step: int, lr: float, metrics: Metrics) -> None:
+        """A GPU's figures wait there until a row is due, so that other steps need no sync."""
+        self.pending.append((step, lr, metrics))
+        if dist.get_device().type == "cpu" or self._has_row(step) or step % self.epoch_steps == 0:
+            self.flush()
+
+    def _has_row(self, step: int) -> bool:
+        return step in (1, self.steps) or step % self.every == 0
+
+    def flush(self) -> None:
+        tensors = [
+            value.double() for *_, metrics in self.pending for value in metrics.values() if isinstance(value, Tensor)
+        ]
+        numbers = iter(torch.stack(tensors).tolist() if tensors else [])
+        pending, self.pending = self.pending, []
+        for step, lr, metrics in pending:
+            self._take(step, lr, {k: next(numbers) if isinstance(v, Tensor) else v for k, v in metrics.items()})
+
+    def _take(self, step: int, lr: float, figures: dict[str, Any]) -> None:
+        ok, faulty = figures.pop("ok"), figures.pop("faulty")
+        self.faulty_streak = self.faulty_streak + 1 if faulty else 0
+        if self.faulty_streak == 1:
+            log.warning(f"Step {step} had a non-finite loss or gradient. All ranks skipped it, and nothing changed.")
+        if ok:
+            self.meters.update(**figures)
+            self.epoch_loss.update(figures["loss"])
+        if self._has_row(step):
+            row: Row = {"step": step, "epoch": (step - 1) // self.epoch_steps, "lr": lr, **self._speed(step)}
+            row |= {name: value if ok and math.isfinite(value) else None for name, value in figures.items()}
+            self._append(row)
+            self.board.set_step(step)
+            self.board.update(per_step=False, **{k: v for k, v in row.items() if k not in ("step", "seconds")})
+            medians = {name: meter.median for name, meter in self.meters.meters.items()}
+            self._warn_of_collapse({"step": step, **medians})
+        if (step % self.epoch_steps == 0 or step == self.steps) and self.epoch_loss.count:
+            self._summarise_epoch(step)
+
+    def _speed(self, step: int) -> dict[str, float]:
+        before, now = self.mark, (step, self._training_clock(), self.meters.data_wait.total)
+        self.mark, self.first_mark = now, self.first_mark or now
+        waited, spent = now[2] - self.first_mark[2], now[1] - self.first_mark[1]
+        if waited > max(WAITING_SECONDS, WAITING_SHARE * spent):
+            self._warn_once(
+                "waiting",
+                f"This run waits for data {waited / spent:.0%} of its time. Make a fast copy with `pack` and train on "
+                "that, raise --dataloader_workers if cores are idle, or move the files to a local disk.",
+            )
+        seconds = max(now[1] - before[1], 1e-9)
+        return {
+            "images_per_sec": round(self.batch * (step - before[0]) / seconds, 2),
+            "data_wait": round(min(1.0, (now[2] - before[2]) / seconds), 4),
+            "seconds": round(self.seconds, 3),
+        }
+
+    def _summarise_epoch(self, step: int) -> None:
+        now = datetime.now().astimezone(self.zone)
+        spent, left = (timedelta(seconds=round(self.seconds * share)) for share in (1, self.steps / step - 1))
+        line = (
+            f"{now:%Y-%m-%d %H:%M:%S}  epoch {math.ceil(step / self.epoch_steps)}/"
+            f"{math.ceil(self.steps / self.epoch_steps)}  step {step}  loss {self.epoch_loss.global_avg:.4f}  "
+            f"time {spent}  left {left}"
+        )
+        self.epoch_loss = SmoothedValue()
+        try:
+            self.folder.append("pretrain_log.txt", line)
+        except UserError as error:
+            self.failure = error
+
+    def add_scores(self, step: int, scores: dict[str, float]) -> None:
+        row: Row = {"step": step, **scores, "seconds": round(self.seconds, 3)}
+        self.scores.append(row | ({} if self.scores else {"format_version": METRICS_VERSION}))
+        self._append(self.scores[-1])
+        self.board.set_step(step)
+        self.board.update("eval", per_step=False, **scores)
+        log.info(self.describe())
+        if "val_top1" not in row:  # a classifier of two classes may rightly squeeze its features onto a line
+            self._warn_of_collapse(row)
+
+    def describe(self) -> str:
+        """The latest scores."""
+        row = self.scores[-1] if self.scores else {"step": 0}
+        return f"step {row['step']}, " + ", ".join(f"{name} {row[name]:.1f}" for name in SHOWN_SCORES if name in row)
+
+    def _append(self, row: Row) -> None:
+        try:
+            self.folder.add_row(row)
+        except UserError as error:
+            self.failure = error
+
+    def _warn_of_collapse(self, row: Row) -> None:
+        if reason := collapse_reason(row):
+            advice = "If it lasts, start again with a lower --base_lr and a longer warm-up (--wp_ep)."
+            self._warn_once("collapse", f"Signs of collapse at step {row['step']}: {reason}. {advice}")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.warned:
+            self.warned.add(topic)
+            log.warning(message)
+
+    def close(self) -> None:
+        self.board.close()

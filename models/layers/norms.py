@@ -1,0 +1,194 @@
+"""BatchNorm over groups of a fixed size, so that one device computes what eight do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import BatchNormAct2d
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from diptych import dist
+from diptych.configs.errors import UserError
+
+
+class _InTurn(torch.autograd.Function):
+    """Each group writes into its part of one result. Joining them afterwards costs a copy, and fragments the heap."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, means: Tensor, variances: Tensor, eps: float
+    ) -> Tensor:
+        y, (centres, scales) = torch.empty_like(x), means.new_empty(2, *means.shape)
+        for part, mean, var, *out in zip(x.chunk(len(means)), means, variances, y.chunk(len(means)), centres, scales):
+            torch.native_batch_norm(part, weight, bias, mean, var, True, 1.0, eps, out=tuple(out))
+        ctx.save_for_backward(x, weight, centres, scales)
+        ctx.eps = eps
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, centres, scales = ctx.saved_tensors
+        grad_x, grad_affine, wanted = torch.empty_like(x), centres.new_zeros(2, x.shape[1]), [True] * 3
+        groups = zip(*(whole.chunk(len(centres)) for whole in (grad_x, grad_y, x)), centres, scales)
+        for target, grad, part, centre, scale in reversed(list(groups)):  # the order in which autograd would add
+            grad_part, *affine = torch.ops.aten.native_batch_norm_backward(
+                grad, part, weight, None, None, centre, scale, True, ctx.eps, wanted
+            )
+            target.copy_(grad_part)
+            grad_affine += torch.stack(affine)
+        return grad_x, *(grad_affine if weight is not None else (None, None)), None, None, None
+
+
+class GroupedBatchNorm(_BatchNorm):
+    """Normalises each run of `group_size` rows by its own statistics; with None, all ranks' rows together.
+
+    A forward pass only adds the groups' statistics to `seen`. `RunningStatistics` takes them up after the step.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+    num_batches_tracked: Tensor
+    seen: Tensor
+    drop: Any
+    act: Any
+    frozen = False  # normalise by the running statistics in training too, and leave them as they are
+
+    def __init__(self, norm: _BatchNorm, group_size: int | None) -> None:
+        super().__init__(norm.num_features, norm.eps, norm.momentum or 0.1, norm.affine)
+        self.load_state_dict(norm.state_dict(), strict=False, assign=True)
+        self.weight, self.bias, self.group_size = norm.weight, norm.bias, group_size
+        self.register_buffer("seen", self.running_mean.new_zeros(3, self.num_features), persistent=False)
+        fused = isinstance(norm, BatchNormAct2d)
+        self.drop, self.act = (norm.drop, norm.act) if fused else (None, None)
+        self.train(norm.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.frozen or not self.training:
+            y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)
+        else:
+            across_ranks = self.group_size is None and dist.get_world_size() > 1
+            groups = len(x) // self.group_size if self.group_size and len(x) % self.group_size == 0 else 1
+            if across_ranks or torch.compiler.is_compiling():
+                y, mean_gc, var_gc = self._by_formula(x, groups, across_ranks)
+            else:
+                y, mean_gc, var_gc = (self._side_by_side if x.is_cuda else self._in_turn)(x, groups)
+            self.seen += torch.stack([mean_gc, var_gc, torch.ones_like(var_gc)]).detach().sum(1)
+        return y if self.act is None or self.drop is None else self.act(self.drop(y))
+
+    def _in_turn(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """A kernel call for each group, which then fits a CPU's cache. Momentum 1 makes it report its statistics."""
+        means, variances = (self.seen.new_zeros(groups, self.num_features) for _ in range(2))
+        if groups == 1:
+            y = F.batch_norm(x, means[0], variances[0], self.weight, self.bias, True, 1.0, self.eps)
+            return y, means, variances
+        if not x.is_contiguous(memory_format=torch.channels_last):
+            x = x.contiguous()  # given `out`, the kernel is silently wrong for any layout but these two
+        return _InTurn.apply(x, self.weight, self.bias, means, variances, self.eps), means, variances
+
+    def _side_by_side(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+        """One kernel call, with the groups as further channels: a GPU would wait on many small launches."""
+        means, variances = (self.seen.new_zeros(groups * self.num_features) for _ in range(2))
+        weight, bias = (p.repeat(groups) if self.affine else None for p in (self.weight, self.bias))
+        last = x.movedim(1, -1)
+        wide = last.reshape(groups, -1, self.num_features).transpose(0, 1).flatten(1)
+        y = F.batch_norm(wide, means, variances, weight, bias, True, 1.0, self.eps)
+        y = y.view(-1, groups, self.num_features).transpose(0, 1).reshape(last.shape).movedim(-1, 1)
+        return y, means.view(groups, -1), variances.view(groups, -1)
+
+    def _by_formula(self, x: Tensor, groups: int, across_ranks: bool) -> tuple[Tensor, Tensor, Tensor]:
+        last = x.movedim(1, -1)
+        x_gnc = last.reshape(groups, -1, self.num_features).to(self.seen.dtype)
+        mean = x_gnc.mean(1, keepdim=True)
+        var, count = (x_gnc - mean).square().mean(1, keepdim=True), x_gnc.shape[1]
+        if across_ranks:
+            means, variances = dist.concat_all_gather_with_grad(torch.cat([mean, var], 1)).split(1, 1)
+            mean = means.mean(0, keepdim=True)
+            var, count = (variances + (means - mean).square()).mean(0, keepdim=True), count * len(means)
+        y = (x_gnc - mean) * (var + self.eps).rsqrt()
+        if self.affine:
+            y = torch.addcmul(self.bias, y, self.weight)
+        return y.to(x.dtype).reshape(last.shape).movedim(-1, 1), mean[:, 0], var[:, 0] * (count / max(count - 1, 1))
+
+
+def group_batch_norms(module: nn.Module, group_size: int | None) -> None:
+    """Put a GroupedBatchNorm, with the same parameters and keys, in the place of each BatchNorm."""
+    known = (_BatchNorm.forward, BatchNormAct2d.forward, nn.SyncBatchNorm.forward)
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, GroupedBatchNorm):
+            layer.group_size = group_size
+        elif isinstance(layer, _BatchNorm):
+            if type(layer).forward not in known:
+                raise UserError(f"This model's {type(layer).__name__} cannot be grouped. Choose another --model.")
+            module.set_submodule(name, GroupedBatchNorm(layer, group_size))
+
+
+def freeze_batch_norms(module: nn.Module) -> None:
+    """Their gains and biases still learn."""
+    group_batch_norms(module, None)
+    for layer in module.modules():
+        if isinstance(layer, GroupedBatchNorm):
+            layer.frozen = True
+
+
+class RunningStatistics:
+    """Moves the running statistics once a step, towards the mean over all groups and ranks."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.norms = [layer for layer in module.modules() if isinstance(layer, GroupedBatchNorm)]
+        self.widths = [norm.num_features for norm in self.norms]
+        if self.norms:  # one table for all layers, so that a step's bookkeeping is a handful of kernels
+            self.momentum = torch.cat([torch.full_like(n.running_mean, n.momentum or 0.1) for n in self.norms])
+
+    def collect(self) -> Tensor:
+        """The sums since the last call, flat, to be added up across ranks and handed to `take_up`."""
+        if not self.norms:
+            return torch.zeros(0, device=dist.get_device())
+        tables = [norm.seen for norm in self.norms]
+        sums = torch.cat(tables, 1).flatten()
+        torch._foreach_zero_(tables)
+        return sums
+
+    def take_up(self, sums: Tensor, ok: Tensor) -> None:
+        if not self.norms:
+            return
+        *totals, groups = sums.view(3, -1).to(self.momentum.dtype)
+        for name, total in zip(("running_mean", "running_var"), totals):
+            buffers = [getattr(norm, name) for norm in self.norms]
+            old = torch.cat(buffers)
+            new = torch.where(ok & (groups > 0), old.lerp(total / groups, self.momentum), old)
+            torch._foreach_copy_(buffers, new.split(self.widths))
+        torch._foreach_add_([norm.num_batches_tracked for norm in self.norms], [ok.long()] * len(self.norms))
+
+
+@torch.no_grad()
+def calibrate(encoder: nn.Module, batches: Iterable[Tensor]) -> None:
+    """Set BatchNorm's running statistics from `batches`, as untrained weights need before they can be scored.
+
+    Nothing is exchanged between ranks and nothing is drawn at random. Leaves the encoder in evaluation mode.
+    """
+    seen: dict[nn.Module, list[Tensor]] = {}
+
+    def adopt(norm: nn.Module, statistics: Tensor) -> None:
+        norm.get_buffer("running_mean").copy_(statistics[0])
+        norm.get_buffer("running_var").copy_(statistics[1])
+
+    def observe(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        rows = inputs[0].movedim(1, -1).flatten(0, -2).to(norm.get_buffer("running_mean").dtype)
+        if len(rows) > 1:
+            mean = rows.mean(0)
+            seen.setdefault(norm, []).append(torch.stack([mean, (rows - mean).square().sum(0) / (len(rows) - 1)]))
+            adopt(norm, seen[norm][-1])
+
+    norms = [layer for layer in encoder.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
+    hooks = [norm.register_forward_pre_hook(observe) for norm in norms]
+    encoder.eval()
+    try:
+        for images_bchw in batches if norms else ():
+            encoder(images_bchw)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    for norm, statistics in seen.items():
+        adopt(norm, torch.stack(statistics).mean(0))

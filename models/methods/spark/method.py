@@ -1,0 +1,126 @@
+"""SparK: a convolutional network sees some patches of an image, and a decoder rebuilds the others."""
+
+import re
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from timm.layers import LayerNorm2d
+from torch import Tensor, nn
+
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.configs.schema import Config, need
+from diptych.models.methods.base import Encodings, Inputs, Method, Metrics
+from diptych.models.methods.spark.decoder import Decoder
+from diptych.models.methods.spark.sparse import Cells, SparseEncoder
+from diptych.models.weights.layouts import skeleton
+
+DROP_PATH = {"resnet50": 0.05, "convnext_small": 0.2, "convnext_base": 0.3, "convnext_large": 0.4}
+PUBLISHED_WIDTH = 768
+PICTURES = 16
+
+
+class SparK(Method):
+    """The attributes' names are those in the authors' checkpoints."""
+
+    def __init__(self, encoder: nn.Module, config: Config) -> None:
+        super().__init__()
+        channels, size = config.channels or 3, need(config.input_size)
+        self.sparse_encoder = SparseEncoder(encoder, channels, config.grad_checkpoint)
+        self.patch, widths = self.sparse_encoder.patch, self.sparse_encoder.widths
+        self.grid, self.keep = plan_mask(size, self.patch, config.mask)
+
+        width = config.decoder_width or decoder_width_for(self.encoder.feature_width)
+        if width < self.patch:
+            raise UserError(f"--decoder_width {width} halves to nothing for this model. Use {self.patch} or more.")
+        self.dense_decoder = Decoder(width, self.patch, channels, config.grad_checkpoint)
+        norm = LayerNorm2d if any(isinstance(layer, nn.LayerNorm) for layer in encoder.modules()) else nn.BatchNorm2d
+        self.densify_norms = nn.ModuleList(norm(w) for w in widths)
+        self.densify_projs = nn.ModuleList([nn.Identity() if widths[0] == width else nn.Conv2d(widths[0], width, 1)])
+        self.densify_projs.extend(nn.Conv2d(w, width >> i, 3, padding=1) for i, w in enumerate(widths) if i)
+        self.mask_tokens = nn.ParameterList(torch.empty(1, w, 1, 1).uniform_(-0.02, 0.02) for w in widths)
+        for name, shape in {"imn_m": (1, 1), "imn_s": (1, 1), "norm_black": size}.items():
+            self.register_buffer(name, torch.zeros(1, 3, *shape))  # unused, but the authors' loader insists on them
+
+    @property
+    def encoder(self) -> Any:
+        return self.sparse_encoder.sp_cnn
+
+    @classmethod
+    def fit(cls, config: Config, images: int) -> dict[str, tuple[Any, str]]:
+        encoder: Any = skeleton(need(config.model), input_size=config.input_size)
+        reason = f"half the encoder's {encoder.feature_width} features, or the published 768 from 768 features up"
+        return {"decoder_width": (decoder_width_for(encoder.feature_width), reason)}
+
+    @classmethod
+    def default_drop_path(cls, model_name: str) -> float:
+        return DROP_PATH.get(re.sub(r"^(timm:|ws_)|(_gn|\..*)$", "", model_name), 0.0)
+
+    def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
+        """Masks are drawn for the global batch, so an image's mask does not depend on the rank that holds it."""
+        (images_bchw,) = views
+        draws = rng.random((dist.get_world_size(), len(images_bchw), self.grid[0] * self.grid[1]))
+        order_bn = torch.from_numpy(draws[dist.get_rank()].argsort(1)).to(images_bchw.device, non_blocking=True)
+        return Inputs([images_bchw, order_bn[:, : self.keep], order_bn[:, self.keep :]])
+
+    def encode(self, tensors: list[Tensor]) -> Encodings:
+        images_bchw, visible_bn, _ = tensors
+        visible = Cells(visible_bn, self.grid, self.patch)
+        levels = [
+            self.densify_projs[i](visible.lay_out(self.densify_norms[i](stack), self.mask_tokens[i]))
+            for i, stack in enumerate(self.sparse_encoder(images_bchw, visible))
+        ]
+        return {"rebuilt": self.dense_decoder(levels)}
+
+    def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
+        images_bchw, _, hidden_bn = inputs.tensors
+        guess_bnp = self._patches(encodings["rebuilt"], hidden_bn)
+        truth_bnp = self._patches(images_bchw, hidden_bn).to(guess_bnp.dtype)
+        mean, std = _moments(truth_bnp)
+        return F.mse_loss(guess_bnp, (truth_bnp - mean) / std), {"chance_loss": 1.0}
+
+    @torch.no_grad()
+    def pictures(self, inputs: Inputs) -> dict[str, Tensor]:
+        """The decoder predicts no patch's brightness or contrast, so `rebuilt` takes those from the input."""
+        images_bchw, _, hidden_bn = tensors = [tensor[:PICTURES] for tensor in inputs.tensors]
+        mean, std = _moments(self._patches(images_bchw, hidden_bn))
+        guess_bnp = self._patches(self.encode(tensors)["rebuilt"], hidden_bn) * std + mean
+        guess_bcls = guess_bnp.reshape(len(images_bchw), -1, self.patch, images_bchw.shape[1]).permute(0, 3, 1, 2)
+        hidden = Cells(hidden_bn, self.grid, self.patch)
+        masked_bchw = images_bchw - hidden.lay_out(hidden.stack(images_bchw))
+        return {"input": images_bchw, "masked": masked_bchw, "rebuilt": masked_bchw + hidden.lay_out(guess_bcls)}
+
+    def _patches(self, images_bchw: Tensor, numbers_bn: Tensor) -> Tensor:
+        stack_bcls = Cells(numbers_bn, self.grid, self.patch).stack(images_bchw)
+        return stack_bcls.permute(0, 2, 3, 1).reshape(*numbers_bn.shape, -1)
+
+
+def _moments(patches_bnp: Tensor) -> tuple[Tensor, Tensor]:
+    return patches_bnp.mean(2, keepdim=True), (patches_bnp.var(2, keepdim=True) + 1e-6).sqrt()
+
+
+def decoder_width_for(features: int) -> int:
+    """Every published pairing keeps its width, so that their decoders load. A narrow encoder would be outweighed."""
+    return PUBLISHED_WIDTH if features >= PUBLISHED_WIDTH else 32 * max(1, round(features / 64))
+
+
+def plan_mask(size: tuple[int, int], patch: int, mask: float) -> tuple[tuple[int, int], int]:
+    """The grid of patches, and how many of them stay visible."""
+    height, width = size
+    if min(size) < 2 * patch or height % patch or width % patch:
+        fault = "is too small to mask" if min(size) < 2 * patch else "does not divide into patches"
+        nearest = "x".join(str(patch * max(2, round(extent / patch))) for extent in size)
+        raise UserError(
+            f"An input of {height}x{width} {fault}: SparK hides patches of {patch} px, the model's stride, "
+            f"and needs two or more each way. Use --input_size {nearest}."
+        )
+    cells = (height // patch) * (width // patch)
+    keep = round(cells * (1 - mask))
+    if not 0 < keep < cells:
+        raise UserError(
+            f"--mask {mask} hides {'none' if keep else 'all'} of the {cells} patches of a {height}x{width} input. "
+            "Move it towards 0.6, or raise --input_size."
+        )
+    return (height // patch, width // patch), keep

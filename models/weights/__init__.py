@@ -1,0 +1,1 @@
+"""Converting state dicts: other trainers' layouts, and folding weight standardization."""

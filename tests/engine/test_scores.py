@@ -1,0 +1,127 @@
+"""The scores, against scikit-learn and against their definitions."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import StandardScaler
+
+from conftest import run_ranks
+from diptych.engine.evaluation import scores
+from diptych.engine.evaluation.probe import RATES, Examples, best_rate, fit_probes
+from diptych.utils import hardware
+
+CPU = torch.device("cpu")
+
+
+def blobs(count, classes=7, width=12, seed=0):
+    """Classes that overlap, so that how the votes are counted decides many of the answers."""
+    centres_cd = np.random.default_rng(99).normal(size=(classes, width))
+    rng = np.random.default_rng(seed)
+    labels_n = rng.integers(classes, size=count)
+    return centres_cd[labels_n] + 1.5 * rng.normal(size=(count, width)), labels_n
+
+
+def sklearn_knn(k):
+    return KNeighborsClassifier(k, metric="cosine", weights=lambda distance: np.exp((1 - distance) / 0.1))
+
+
+def test_accuracies_match_scikit_learn():
+    rng = np.random.default_rng(0)
+    labels_n = rng.choice(8, 300, p=[0.5, 0.2, 0.1, 0.1, 0.05, 0.03, 0.01, 0.01])
+    logits_nc = rng.normal(size=(300, 8)) + np.eye(8)[labels_n] * np.linspace(2, 0, 8)
+    logits, labels = torch.tensor(logits_nc), torch.tensor(labels_n)
+    expected = [100 * top_k_accuracy_score(labels_n, logits_nc, k=k, labels=range(8)) for k in (1, 2, 5)]
+    assert scores.calculate_accuracy(logits, labels, (1, 2, 5)) == pytest.approx(expected)
+    balanced = 100 * balanced_accuracy_score(labels_n, logits_nc.argmax(1))
+    assert scores.classification_scores(scores.top_classes(logits), labels) == pytest.approx(
+        {"top1": expected[0], "top5": expected[2], "balanced": balanced}
+    )
+
+
+def test_accuracy_with_ties_fewer_classes_than_k_and_no_images():
+    labels = torch.tensor([0, 0, 0, 1])
+    assert scores.calculate_accuracy(torch.zeros(4, 2), labels, (1, 5)) == [75.0, 100.0]
+    assert scores.calculate_accuracy(torch.zeros(0, 2), labels[:0]) == [0.0]
+    assert scores.balanced_accuracy(torch.tensor([0, 1, 2, 2]), torch.tensor([0, 0, 2, 2])) == 75.0  # no class 1
+
+
+@pytest.mark.parametrize(("size", "k", "piece"), [(30, 30, 7), (500, 1, 500), (500, 50, 1), (777, 200, 100)])
+def test_knn_matches_scikit_learn_however_the_bank_arrives(size, k, piece, monkeypatch):
+    monkeypatch.setattr(scores, "BLOCK", 64)  # several blocks of queries and of the bank, some shorter than k
+    (bank_nd, labels_n), (queries_qd, _) = blobs(size), blobs(150, seed=1)
+    theirs = sklearn_knn(k).fit(bank_nd, labels_n)
+    distance_qk, expected_qk = theirs.kneighbors(queries_qd)
+    similarity_qk, position_qk = scores.nearest(torch.tensor(queries_qd), torch.tensor(bank_nd).split(piece), k)
+    np.testing.assert_array_equal(position_qk, expected_qk)
+    np.testing.assert_allclose(similarity_qk, 1 - distance_qk, atol=1e-12)
+    ranked_qk = scores.knn_vote(similarity_qk, torch.tensor(labels_n)[position_qk], 7)
+    np.testing.assert_array_equal(ranked_qk[:, 0], theirs.predict(queries_qd))
+
+
+def test_the_number_of_neighbours_fits_the_bank():
+    assert [scores.neighbour_count(size) for size in (3, 150, 50_000)] == [1, 15, 200]
+    assert [scores.neighbour_count(size, 20) for size in (3, 150)] == [3, 20]
+    assert scores.nearest(torch.eye(2), [torch.eye(2)], 5)[1].tolist() == [[0, 1], [1, 0]]
+
+
+def search_a_million():
+    """Each query is planted once in a bank of 512 MB. Returns where they were found, and the growth of memory."""
+    torch.manual_seed(0)
+    queries_qd, hay_bd = torch.randn(50, 128), torch.randn(20_000, 128)
+    scores.nearest(queries_qd, [hay_bd], 20)  # the libraries' own buffers are not the search's
+    before = hardware.peak_memory_mb(CPU)
+    bank = (torch.cat([hay_bd[1:], query_d[None]]) for query_d in queries_qd)
+    return scores.nearest(queries_qd, bank, 20)[1][:, 0].tolist(), hardware.peak_memory_mb(CPU) - before
+
+
+def test_searching_a_million_vectors_takes_little_memory():
+    [(found, grown_mb)] = run_ranks(search_a_million, 1)
+    assert found == list(range(19_999, 1_000_000, 20_000))
+    assert grown_mb < 100  # all the similarities alone would take 200
+
+
+@pytest.mark.parametrize("shape", [(40, 9), (9, 40), (scores.BLOCK + 5, 4)])
+def test_effective_rank_is_the_entropy_of_the_singular_values(shape):
+    features_nd = np.random.default_rng(0).normal(size=shape) * np.arange(1, shape[1] + 1)
+    singular = np.linalg.svd(features_nd, compute_uv=False)
+    shares = singular / singular.sum()
+    assert scores.effective_rank(torch.tensor(features_nd)) == pytest.approx(np.exp(-shares @ np.log(shares)))
+    assert scores.effective_rank(torch.tensor(features_nd[:1]).expand(shape)) == pytest.approx(1, abs=1e-4)
+    assert scores.effective_rank(torch.zeros(shape)) == 0
+
+
+@pytest.mark.parametrize("count", [30, 500])
+def test_the_margins_cover_the_truth_nineteen_times_in_twenty(count):
+    rng, gains, levels = np.random.default_rng(0), [], []
+    for _ in range(1000):  # wrong both times, lost, won, right both times: 65% before and 75% after
+        outcome_n = torch.tensor(rng.choice(4, count, p=[0.2, 0.05, 0.15, 0.6]))
+        gain, margin = scores.paired_gain(outcome_n % 2 == 1, outcome_n >= 2)
+        accuracy = 100 * (outcome_n >= 2).double().mean().item()
+        gains.append(abs(gain - 10) <= margin)
+        levels.append(abs(accuracy - 75) <= scores.accuracy_margin(accuracy, count))
+    assert 0.92 < np.mean(gains) < 0.98 and 0.92 < np.mean(levels) < 0.98
+
+
+def test_three_images_that_all_improve_prove_nothing_more_than_they_can():
+    gain, margin = scores.paired_gain(torch.zeros(3, dtype=torch.bool), torch.ones(3, dtype=torch.bool))
+    assert gain == 100 and margin > 50
+
+
+def test_the_probe_agrees_with_logistic_regression_whatever_the_features_scale():
+    (train_nd, train_n), (test_nd, test_n) = blobs(1000), blobs(1000, seed=1)
+    scale_d = np.geomspace(10, 100, 12)
+    train_nd, test_nd = (
+        np.c_[x * scale_d + 500, np.zeros(len(x))].astype(np.float32)  # the last feature is dead
+        for x in (train_nd, test_nd)
+    )
+    scaler = StandardScaler().fit(train_nd)
+    expected_n = LogisticRegression(C=10).fit(scaler.transform(train_nd), train_n).predict(scaler.transform(test_nd))
+    examples = Examples(train_nd, train_n, np.arange(1000))
+    together = fit_probes(examples, 7, RATES, 0, CPU).logits_nrc(torch.tensor(test_nd))[:, RATES.index(0.1)]
+    assert (together.argmax(1).numpy() == expected_n).mean() > 0.99
+    alone = fit_probes(examples, 7, [0.1, 1e-7], 0, CPU)
+    torch.testing.assert_close(alone.logits_nrc(torch.tensor(test_nd))[:, 0], together, atol=1e-3, rtol=0)
+    assert best_rate(alone, [0.1, 1e-7], Examples(test_nd, test_n, np.arange(1000))) == 0.1
