@@ -7,14 +7,14 @@ import numpy as np
 MAX_PIXELS = 500_000_000  # the largest cameras give 400 million
 MAX_BANDS = 1024
 
+# Suffix: kind. A run that was started under rules 1 left these out, by suffix and by content, and must go on doing so.
+ADDED_IN_RULES_2 = {"heic": "HEIC", "heif": "HEIC", "hif": "HEIC", "dcm": "DICOM", "dicom": "DICOM"}
 IMAGE_SUFFIXES = {"jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "webp", "bmp", "gif", "npy"}
-IMAGE_SUFFIXES |= {"pnm", "pbm", "pgm", "ppm", "svs", "btf"}
+IMAGE_SUFFIXES |= {"pnm", "pbm", "pgm", "ppm", "svs", "btf", *ADDED_IN_RULES_2}
 FOREIGN_SUFFIXES = {
     suffix: kind
     for kind, suffixes in {
-        "HEIC": "heic heif hif",
         "AVIF": "avif",
-        "DICOM": "dcm dicom",
         "NIfTI": "nii",
         "JPEG 2000": "jp2 j2k jpx",
         "JPEG XL": "jxl",
@@ -28,11 +28,12 @@ FOREIGN_SUFFIXES = {
     }.items()
     for suffix in suffixes.split()
 }
-SUPPORTED = ("JPEG", "PNG", "TIFF", "WebP", "BMP", "GIF", "PNM", "NPY")
+SUPPORTED = ("JPEG", "PNG", "TIFF", "WebP", "BMP", "GIF", "PNM", "NPY", "DICOM", "HEIC")
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
-    "DICOM": rb".{128}DICM",  # its first 128 bytes may be a TIFF header
+    # Its first 128 bytes may be a TIFF header. Old files lack them, and start with tags that name the standard.
+    "DICOM": rb".{128}DICM|(?:[\x02\x08]\0.\0|\0\x08\0.).{4,230}1\.2\.840\.10008\.",
     "TIFF": rb"II[*+]\0|MM\0[*+]",
     "WebP": rb"RIFF....WEBP",
     "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
@@ -47,6 +48,7 @@ _SIGNATURES = {
 _SIGNATURE = re.compile(b"|".join(b"(%s)" % pattern for pattern in _SIGNATURES.values()), re.DOTALL)
 _KINDS = list(_SIGNATURES)
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__", "lost+found"}
+_CLUTTER |= {"dicomdir"}  # the table of contents of a DICOM disc
 
 
 class Unreadable(Exception):

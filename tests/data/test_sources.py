@@ -60,11 +60,11 @@ def test_clutter_is_ignored_odd_names_are_read_and_other_formats_are_named(folde
     odd = {"a/png inside.JPEG": "a", "b/größe 日本.JPG": "b", "b/no_suffix": "b"}
     for name in odd:
         shutil.copy(image, folder / name)
-    (folder / "a/phone.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
-    (folder / "b/scan").write_bytes(bytes(128) + b"DICM")
+    (folder / "a/phone.AVIF").write_bytes(b"\0\0\0\x18ftypavif")
+    (folder / "b/scan").write_bytes(b"\0\0\0\x0cJXL ")
     splits = open_data([folder])
     assert listing(splits.all) == CLEAN | odd
-    assert dict(splits.unsupported) == {"a/phone.HEIC": "HEIC is not supported", "b/scan": "DICOM is not supported"}
+    assert dict(splits.unsupported) == {"a/phone.AVIF": "AVIF is not supported", "b/scan": "JPEG XL is not supported"}
     for index, name in enumerate(listing(splits.all)):
         assert np.array_equal(splits.all.read(index), splits.all.read(0)) == (name in (*odd, "a/000.png"))
 
