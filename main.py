@@ -29,7 +29,7 @@ from diptych.engine.training import build
 from diptych.engine.training.loop import Trainer, is_finished
 from diptych.engine.training.monitor import Monitor
 from diptych.engine.training.run_logger import Journal
-from diptych.engine.weights.reading import apply_settings, initialize_weight, read_weights
+from diptych.engine.weights import apply_settings, initialize_weight, read_weights
 from diptych.utils import hardware
 from diptych.utils.console import Console
 
@@ -57,7 +57,7 @@ def train(given: dict[str, Any], folder: RunFolder, console: Console) -> int:
         config = fitting.with_method_defaults(given)
         weights = dist.together(lambda: read_weights(config.init_weight or "random"))
         splits = build.open_splits(config)
-        config = fitting.fit(apply_settings(config, weights), splits, started)
+        config = fitting.fit(config.replace(**apply_settings(vars(config), weights)), splits, started)
     fitting.validate(config, len(splits.train))
 
     method = build.build_method(config, splits.train.classes)

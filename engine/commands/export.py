@@ -14,10 +14,11 @@ from diptych.configs.errors import UserError
 from diptych.configs.schema import Config, need
 from diptych.engine.export import TARGETS
 from diptych.engine.export.base import Model
+from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights
 from diptych.engine.weights.files import belongs_to_run
-from diptych.engine.weights.reading import Weights, apply_settings, load_backbone, read_weights
 from diptych.models.backbones.encoders import get_encoder
-from diptych.models.weights.folding import plain_name, plain_state_dict
+from diptych.models.backbones.names import plain_name
+from diptych.models.weights.folding import plain_state_dict
 
 log = logging.getLogger("diptych")
 
@@ -34,7 +35,7 @@ def export(config: Config) -> None:
         raise UserError(f"export needs --init_weight, --out and --format ({', '.join(TARGETS)}).")
     target, out = TARGETS[config.format], Path(config.out).expanduser().resolve()
     weights = read_weights(config.init_weight)
-    config = apply_settings(config, weights)
+    config = config.replace(**apply_settings(vars(config), weights))
     _check_destination(out, Path(need(config.init_weight).removeprefix("ws:")).expanduser().resolve(), target.IS_FOLDER)
     trained, model = _build(config, weights)
     if reason := target.obstacle(model):

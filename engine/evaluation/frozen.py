@@ -26,8 +26,8 @@ from diptych.data.sources.source import Source
 from diptych.engine.commands.report import read_rows
 from diptych.engine.evaluation.evaluator import Evaluator, Results, Step, keep_features
 from diptych.engine.training.monitor import RawPixels
+from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights
 from diptych.engine.weights.files import belongs_to_run
-from diptych.engine.weights.reading import Weights, apply_settings, load_backbone, read_weights
 from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.layers.convolutions import Conv2d
 from diptych.utils.files import write_error
@@ -54,7 +54,7 @@ def open_all(config: Config) -> Source:
 
 def load_frozen(config: Config, weights: Weights, source: Source) -> tuple[nn.Module, Evaluator]:
     """The encoder, ready for inference, and the loop that feeds it. What W and the flags leave open is measured."""
-    config = _fill_from_data(apply_settings(config, weights), source)
+    config = _fill_from_data(config.replace(**apply_settings(vars(config), weights)), source)
     evaluator = Evaluator(config, PixelFormat(need(config.channels), config.pixel_range), config.bs)
     height, width = evaluator.size
     log.info(f"{'Raw pixels' if weights is PIXELS else config.model} at {height}x{width}, in {evaluator.precision}.")

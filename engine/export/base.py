@@ -1,11 +1,12 @@
 """What an export target is given, and what it must offer."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor, nn
+
+from diptych.models.backbones.description import Description, describe
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,17 @@ class Model:
     method: str | None
 
     @property
+    def description(self) -> Description:
+        return describe(self.name, self.stem)
+
+    @property
     def architecture(self) -> str:
         """The name in other libraries, where GroupNorm is an argument."""
-        name = self.name.rpartition(":")[2].partition(".")[0]
-        return name.removesuffix("_gn") if self.group_norm else name
+        return self.description.architecture
 
     @property
     def group_norm(self) -> bool:
-        return re.fullmatch(r"resnet\d+_gn", self.name) is not None
+        return self.description.group_norm
 
     def preprocessing(self) -> str:
         scale = "" if self.pixel_range is None else " (deeper than 8 bits: from {:g} to {:g})".format(*self.pixel_range)

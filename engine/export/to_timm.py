@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diptych.engine.export.base import Model, same_shapes
-from diptych.engine.weights.reading import TIMM_FOLDER_VERSION
+from diptych.engine.weights.from_timm import TIMM_FOLDER_VERSION
 
 IS_FOLDER = True
 KEEPS_HEAD = True

@@ -1,1 +1,8 @@
-"""`--init_weight`: reading weights from anywhere, and loading them into a network."""
+"""`--init_weight W`: reading weights from anywhere, and loading them into a network."""
+
+from diptych.engine.weights.base import DownloadFailed, Weights
+from diptych.engine.weights.loading import initialize_weight, load_backbone
+from diptych.engine.weights.reading import read_weights
+from diptych.engine.weights.settings import apply_settings
+
+__all__ = ["DownloadFailed", "Weights", "apply_settings", "initialize_weight", "load_backbone", "read_weights"]

@@ -63,8 +63,14 @@ class QuickNet(nn.Module):
     def group_matcher(self, coarse: bool = False) -> dict[str, str]:
         return {"blocks": r"^(?:conv|bn)(\d)"}
 
-    def forward(self, x_bchw: Tensor) -> Tensor:
+    def feature_maps(self, x_bchw: Tensor) -> list[Tensor]:
+        """The output of each of the four layers."""
+        maps = []
         for n in (1, 2, 3, 4):
             x_bchw = getattr(self, f"conv{n}")(x_bchw)
             x_bchw = getattr(self, f"bn{n}")(F.max_pool2d(x_bchw, 2, ceil_mode=True) if n < 4 else x_bchw).relu_()
-        return x_bchw.mean((2, 3))
+            maps.append(x_bchw)
+        return maps
+
+    def forward(self, images_bchw: Tensor) -> Tensor:
+        return self.feature_maps(images_bchw)[-1].mean((2, 3))

@@ -18,10 +18,6 @@ NORM_EPS = 1e-5
 ROUNDING = 1e-3  # a filter's sum, relative to its length, below which its mean counts as zero
 
 
-def plain_name(model: str) -> str:
-    return model.removeprefix("ws_")
-
-
 def is_standardized(encoder: nn.Module) -> bool:
     return any(getattr(layer, "standardize", False) for layer in encoder.modules())
 

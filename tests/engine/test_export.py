@@ -20,7 +20,7 @@ from diptych.configs.errors import UserError
 from diptych.configs.schema import Config
 from diptych.engine.commands import export
 from diptych.engine.export import to_onnx, to_timm
-from diptych.engine.weights.reading import read_weights
+from diptych.engine.weights import read_weights
 from diptych.models.backbones.encoders import get_encoder
 
 CLASSES = ["cat", 'it\'s "a" dog', "鳥"]

@@ -19,7 +19,7 @@ from torch import nn
 from diptych.configs.errors import UserError
 from diptych.configs.schema import Config
 from diptych.engine.run.checkpoint import save_checkpoint
-from diptych.engine.weights.reading import apply_settings, initialize_weight, load_backbone, read_weights
+from diptych.engine.weights import apply_settings, initialize_weight, load_backbone, read_weights
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.weights.folding import plain_state_dict
 
@@ -53,7 +53,7 @@ def saved(content, path):
 
 def opened(spec, **flags):
     weights = read_weights(str(spec))
-    config = apply_settings(Config.from_dict(flags), weights)
+    config = Config.from_dict(apply_settings(vars(Config.from_dict(flags)), weights))
     options = {"channels": config.channels, "stem": config.stem or "standard", "input_size": config.input_size}
     encoder = get_encoder(config.model, **options)
     load_backbone(encoder, weights)
@@ -126,7 +126,7 @@ def test_shapes_tell_the_architecture(model, stem, channels, tmp_path):
     assert [weights.settings.get(name) for name in ("model", "stem", "channels")] == [model, stem, channels]
     if stem is None:
         with pytest.raises(UserError, match="--stem small"):
-            apply_settings(Config(), weights)
+            apply_settings({}, weights)
 
 
 def test_original_convnext_keys_without_a_final_norm(tmp_path, caplog):
@@ -169,7 +169,7 @@ def test_a_transformer_needs_its_name_and_takes_another_size(tmp_path, caplog):
 def test_weights_that_do_not_fit_are_refused_before_any_model_is_built(change, flags, message, resnet, tmp_path):
     path = saved(change(resnet[0]), tmp_path / "w.pth")
     with pytest.raises(UserError, match=message):
-        apply_settings(Config(**flags), read_weights(str(path)))
+        apply_settings(flags, read_weights(str(path)))
 
 
 class Payload:

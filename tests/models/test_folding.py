@@ -9,7 +9,8 @@ import torchvision
 from torch import nn
 
 from diptych.models.backbones.encoders import get_encoder
-from diptych.models.weights.folding import fold, plain_name, plain_state_dict, unfold
+from diptych.models.backbones.names import plain_name
+from diptych.models.weights.folding import fold, plain_state_dict, unfold
 
 
 def lived_in(encoder, channels=3, size=32):

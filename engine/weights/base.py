@@ -1,0 +1,48 @@
+"""What every source of weights is read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from diptych.configs.errors import UserError
+from diptych.configs.schema import FIELDS
+from diptych.configs.values import convert
+from diptych.models.weights import layouts
+from diptych.models.weights.folding import State
+
+SETTINGS = ("model", "stem", "channels", "input_size", "mean", "std", "pixel_range")
+
+
+class DownloadFailed(UserError):
+    """The weights are not in the cache, and could not be fetched."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    origin: str  # for messages
+    settings: dict[str, Any] = field(default_factory=dict)  # the values of SETTINGS that W knows
+    backbone: State | None = None  # None for `random`
+    module: State | None = None  # the method's whole state, if W is ours or SparK's
+    method: str | None = None
+    classes: list[str] | None = None
+    head: State | None = None  # a classifier's Linear
+    standardized: bool = False  # the backbone was trained with weight standardization, and is not folded
+    inferred: bool = False  # `model` comes from shapes, which other architectures may share
+
+
+def known_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The SETTINGS among `values`, checked and typed as flags are."""
+    return {name: convert(FIELDS, name, values[name]) for name in SETTINGS if values.get(name) is not None}
+
+
+def check_version(path: Path, version: Any, newest: int) -> None:
+    if not isinstance(version, int) or version > newest:
+        raise UserError(f"{path} has format version {version}; this Diptych reads up to {newest}. Upgrade Diptych.")
+
+
+def skeleton_for(settings: dict[str, Any]) -> nn.Module:
+    options = {name: settings[name] for name in ("channels", "stem", "input_size") if settings.get(name)}
+    return layouts.skeleton(settings["model"], **options)

@@ -1,0 +1,81 @@
+"""Puts W's tensors into an encoder or a method."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from diptych.configs.errors import UserError
+from diptych.engine.weights.base import Weights
+from diptych.models.backbones.names import plain_name
+from diptych.models.weights import layouts
+from diptych.models.weights.folding import State, fold, is_standardized, unfold
+
+log = logging.getLogger("diptych")
+
+
+def match_weights(encoder: nn.Module, weights: Weights, model: str = "the backbone") -> layouts.Match:
+    """W's backbone as this encoder needs it. The two kinds of network share key names, so the kind is converted."""
+    assert weights.backbone is not None
+    held = weights.settings.get("model")
+    try:
+        match = layouts.match_backbone(weights.backbone, encoder)
+    except layouts.Misfit as error:
+        keys = ", ".join(list(weights.backbone)[:2])
+        way_out = f"Its keys begin {keys}. Check --model (torchvision:NAME picks torchvision's over timm's)."
+        way_out = f"It holds {held}: use --model {held}." if held else way_out
+        raise UserError(f"{weights.origin} does not cover {model}: {error}. {way_out}") from error
+    if weights.standardized == is_standardized(encoder):
+        return match
+    if weights.standardized:
+        return layouts.Match(fold(match.state), [*match.notes, "weight standardization folded in"])
+    if match.adapted:  # its features have changed anyway, so it may lose its mean too
+        match.state[match.adapted] -= match.state[match.adapted].mean(dim=(1, 2, 3), keepdim=True)
+    if (state := unfold(match.state)) is None:
+        raise UserError(
+            f"{weights.origin} holds plain weights, and standardizing them would ruin them. "
+            f"Use --model {held or plain_name(model)}."
+            + (" If they were trained with weight standardization, put ws: before the path." * weights.inferred)
+        )
+    return layouts.Match(state, [*match.notes, "converted for weight standardization"])
+
+
+def load_backbone(encoder: nn.Module, weights: Weights) -> None:
+    if weights.backbone is None:
+        log.info("The backbone has random weights.")
+        return
+    match = match_weights(encoder, weights)
+    encoder.load_state_dict(match.state)
+    log.info("; ".join([f"Loaded all {len(match.state)} backbone tensors from {weights.origin}", *match.notes]) + ".")
+
+
+def initialize_weight(method: nn.Module, weights: Weights) -> None:
+    """Weights only, for a new schedule: the backbone, and each other trained part that W has in the same shapes.
+
+    Queues and moving averages belong to the old run and are left out.
+    """
+    encoder: Any = method.encoder
+    load_backbone(encoder, weights)
+    if weights.module is None:
+        return
+    in_backbone = {id(parameter) for parameter in encoder.parameters()}
+    trained = (name for name, p in method.named_parameters() if p.requires_grad and id(p) not in in_backbone)
+    own, loaded, fresh = method.state_dict(), [], []
+    for part in dict.fromkeys(name.partition(".")[0] for name in trained):
+        theirs = _part(weights.module, part)
+        same_meaning = getattr(method, "classes", weights.classes) == weights.classes
+        if same_meaning and _shapes(theirs) == _shapes(_part(own, part)):
+            method.load_state_dict(theirs, strict=False)
+            loaded.append(part)
+        else:
+            fresh.append(part)
+    log.info(f"Also loaded: {', '.join(loaded) or 'nothing'}. Starting fresh: {', '.join(fresh) or 'nothing'}.")
+
+
+def _part(state: State, name: str) -> State:
+    return {key: value for key, value in state.items() if key.partition(".")[0] == name}
+
+
+def _shapes(state: State) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in state.items()}

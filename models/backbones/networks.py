@@ -1,0 +1,105 @@
+"""Builds a network without its classifier, from Diptych's own designs, timm or torchvision."""
+
+from typing import Any
+
+import timm
+import torchvision
+from torch import nn
+
+from diptych.configs.errors import UserError
+from diptych.models.backbones.names import ModelName
+from diptych.models.backbones.small_nets import MiniResNet, QuickNet
+from diptych.models.layers.convolutions import Conv2d, StemPool
+
+
+def build_network(
+    name: ModelName,
+    channels: int = 3,
+    stem: str = "standard",
+    input_size: tuple[int, int] | None = None,
+    drop_path: float = 0.0,
+) -> nn.Module:
+    if stem != "standard" and name.builder not in ("resnet", "mini"):
+        raise UserError(f"--stem small is for the ResNets and the minis, not for {name.architecture}. Leave it out.")
+    if name.builder == "resnet":
+        network = _resnet(name, channels, stem, drop_path)
+    elif name.builder == "mini":
+        network = MiniResNet(name.first_width, channels, stem, drop_path)
+    elif name.builder == "quick":
+        network = QuickNet(name.first_width, channels)
+    elif name.builder == "timm":
+        network = _from_timm(name.architecture + name.tag, channels, input_size, drop_path)
+    else:
+        network = _from_torchvision(name.architecture, channels, input_size, drop_path)
+    for path, layer in list(network.named_modules()):
+        if type(layer) is nn.Conv2d and (name.is_own or Conv2d.is_fragile(layer)):
+            network.set_submodule(path, Conv2d.adopt(layer, standardize=name.standardized))
+    return network
+
+
+def native_size(network: nn.Module) -> tuple[int, int]:
+    """The input size of a network that was built without one."""
+    _, height, width = getattr(network, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+    return height, width
+
+
+def _resnet(name: ModelName, channels: int, stem: str, drop_path: float) -> nn.Module:
+    norm = _group_norm if name.group_norm else nn.BatchNorm2d
+    network = timm.create_model(
+        name.architecture, num_classes=0, in_chans=channels, norm_layer=norm, drop_path_rate=drop_path
+    )
+    if stem == "small":
+        network.conv1 = nn.Conv2d(channels, 64, 3, 1, 1, bias=False)
+        network.maxpool = nn.Identity()
+    else:
+        network.act1 = nn.Identity()
+        network.maxpool = StemPool()
+    return network
+
+
+def _group_norm(width: int, **placement: Any) -> nn.GroupNorm:
+    return nn.GroupNorm(32, width, **placement)
+
+
+def _from_timm(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
+    options: dict[str, Any] = {"num_classes": 0, "in_chans": channels} | (
+        {"drop_path_rate": drop_path} if drop_path else {}
+    )
+    # Transformers are built for a size, and some can take others too (multi-crop); convolutional models take neither.
+    sized: list[dict[str, Any]] = (
+        [{"img_size": input_size, "dynamic_img_size": True}, {"img_size": input_size}] if input_size else []
+    )
+    for extra in [*sized, {}]:
+        try:
+            return timm.create_model(name, **options, **extra)
+        except TypeError as error:
+            reason = str(error)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            reason = str(error)
+            break
+    raise UserError(f"timm cannot build {name} with these settings ({reason}). Check --input_size and --dp.")
+
+
+def _from_torchvision(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
+    options: dict[str, Any] = {}
+    if name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}
+    elif name.startswith("vit_") and input_size:
+        options = {"image_size": input_size[0]}
+    try:
+        model = torchvision.models.get_model(
+            name, **options, **({"stochastic_depth_prob": drop_path} if drop_path else {})
+        )
+    except (TypeError, AssertionError) as error:
+        raise UserError(
+            f"torchvision cannot build {name} with these settings ({error}). Check --dp and --input_size."
+        ) from None
+    if channels != 3:
+        path, first = next((path, m) for path, m in model.named_modules() if isinstance(m, nn.Conv2d))
+        shape: Any = {name: getattr(first, name) for name in ("kernel_size", "stride", "padding")}
+        model.set_submodule(path, nn.Conv2d(channels, first.out_channels, **shape, bias=first.bias is not None))
+    if name.startswith("squeezenet"):  # its classifier is a convolution, and holds the pooling
+        model.classifier = nn.AdaptiveAvgPool2d(1)
+    else:
+        model.set_submodule([path for path, m in model.named_modules() if isinstance(m, nn.Linear)][-1], nn.Identity())
+    return model
