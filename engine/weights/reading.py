@@ -9,6 +9,12 @@ from diptych.engine.weights.files import RUN_FILES, read_file
 from diptych.engine.weights.from_checkpoint import read_foreign_checkpoint
 from diptych.engine.weights.from_run import is_own_checkpoint, read_own_checkpoint
 from diptych.engine.weights.from_timm import download_timm, read_timm_folder
+from diptych.engine.weights.from_transformers import (
+    WEIGHT_FILES,
+    download_transformers,
+    is_transformers_folder,
+    read_transformers_folder,
+)
 from diptych.models.backbones.names import standardized_name
 from diptych.models.weights import layouts
 
@@ -18,6 +24,8 @@ def read_weights(spec: str) -> Weights:
         return Weights("random weights")
     if spec.startswith("timm:"):
         return download_timm(spec.removeprefix("timm:"))
+    if spec.startswith("hf:"):
+        return download_transformers(spec.removeprefix("hf:"))
     weights = _from_path(Path(spec.removeprefix("ws:")).expanduser())
     if spec.startswith("ws:") and weights.inferred:
         model = "model" in weights.settings and standardized_name(weights.settings["model"])
@@ -31,16 +39,23 @@ def read_weights(spec: str) -> Weights:
 
 
 def _from_path(path: Path) -> Weights:
+    if is_transformers_folder(path):
+        return read_transformers_folder(path)
+    if path.name in WEIGHT_FILES and is_transformers_folder(path.parent):
+        return read_transformers_folder(path.parent)
     if (path / "config.json").is_file() and (path / "model.safetensors").is_file():
         return read_timm_folder(path)
     if path.is_dir():
         found = next((path / name for name in RUN_FILES if (path / name).is_file()), None)
         if found is None:
-            raise UserError(f"{path} holds no weights: it is neither a run folder with a checkpoint nor a timm folder.")
+            raise UserError(
+                f"{path} holds no weights: it is no run folder with a checkpoint, and no model in timm's or "
+                "transformers' layout."
+            )
         path = found
     if not path.is_file():
         raise UserError(
-            f"--init_weight {path} does not exist. Give a run folder, a file of weights, timm:NAME or random."
+            f"--init_weight {path} does not exist. Give a run folder, a file of weights, hf:NAME, timm:NAME or random."
         )
     content = read_file(path)
     tensors = layouts.find_tensors(content)

@@ -10,6 +10,7 @@ from diptych.configs.errors import UserError
 from diptych.engine.weights.base import Weights, skeleton_for
 from diptych.engine.weights.loading import match_weights
 from diptych.models.backbones.description import describe
+from diptych.models.backbones.names import parse_name
 
 log = logging.getLogger("diptych")
 
@@ -41,7 +42,8 @@ def _check_architecture(settings: dict[str, Any], weights: Weights) -> None:
         raise UserError(f"The shapes in {weights.origin} do not tell its stem. Give --stem small or --stem standard.")
     if not weights.inferred and _architecture(model) != _architecture(known["model"]):
         raise UserError(
-            f"--model {model} contradicts {weights.origin}, which holds {known['model']}. Use --model {known['model']}."
+            f"--model {model} contradicts {weights.origin}, which holds {known['model']}. "
+            f"Use --model {known['model']}, or leave it out."
         )
     if stem != known.get("stem", stem):
         raise UserError(
@@ -49,6 +51,7 @@ def _check_architecture(settings: dict[str, Any], weights: Weights) -> None:
         )
 
 
-def _architecture(model: str) -> tuple[str, bool]:
-    description = describe(model)
-    return description.architecture, description.group_norm
+def _architecture(model: str) -> tuple[Any, ...]:
+    """What two names must share to hold the same weights."""
+    name = parse_name(model)
+    return name.architecture, name.group_norm, name.options

@@ -47,6 +47,7 @@ class Description:
     stride: int  # pixels of the input for one cell of the last feature map; a ViT's patch size
     width: int  # of the vector that it gives for an image
     depth: int  # the number of blocks; of stages in the family "other"
+    heads: int  # a ViT's attention heads, else 0
     blocks: tuple[str, ...] = field(repr=False)  # the modules' paths, first to last; none in the family "other"
     stages: tuple[Stage, ...] = field(repr=False)  # none in a ViT
 
@@ -70,7 +71,7 @@ def _measure(name: str, stem: str) -> Description:
     if family == "vit":
         stages: list[Stage] = []
         stride = _patch_size(network)
-        width = getattr(network, "head_hidden_size", None) or network.hidden_dim
+        width = getattr(network, "head_hidden_size", None) or getattr(network, "embed_dim", None) or network.hidden_dim
     else:
         stages, width = _trace_stages(network, family, blocks)
         stride = stages[-1].stride if stages else _first_stride(network)
@@ -84,6 +85,7 @@ def _measure(name: str, stem: str) -> Description:
         stride=stride,
         width=width,
         depth=len(blocks or stages),
+        heads=_heads(network.get_submodule(blocks[0])) if family == "vit" else 0,
         blocks=tuple(blocks),
         stages=tuple(stages),
     )
@@ -102,7 +104,8 @@ def _family(network: Any) -> str:
         return "vit"
     has_patches = hasattr(getattr(network, "patch_embed", None), "patch_size") and hasattr(network, "blocks")
     one_resolution = len({stage["reduction"] for stage in _timm_stages(network)}) <= 1
-    return "vit" if has_patches and one_resolution and isinstance(getattr(network, "embed_dim", None), int) else "other"
+    one_width = isinstance(getattr(network, "embed_dim", None), int)
+    return "vit" if has_patches and one_resolution and one_width else "other"
 
 
 def _timm_stages(network: Any) -> list[dict[str, Any]]:
@@ -116,6 +119,10 @@ def _patch_size(network: Any) -> int:
     else:
         size = getattr(network, "patch_embed", network).patch_size
     return size if isinstance(size, int) else max(size)
+
+
+def _heads(block: nn.Module) -> int:
+    return next((heads for layer in block.modules() if isinstance(heads := getattr(layer, "num_heads", None), int)), 0)
 
 
 def _first_stride(network: nn.Module) -> int:

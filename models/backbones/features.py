@@ -45,9 +45,7 @@ class JoinedLayers(nn.Module):
         else:
             self.layer_widths = [stage.width for stage in self.description.stages]
         if not self.layer_widths:
-            raise UserError(
-                f"{self.description.name} has no stages whose features could be joined. Use --features last."
-            )
+            raise UserError(f"{self.description.name} has no stages to join. Use --features last.")
         self.feature_width = sum(self.layer_widths)
         self.training = encoder.training
 
@@ -105,9 +103,8 @@ def _prefix_tokens(vit: nn.Module) -> tuple[bool, int]:
 
 def _final_norm(vit: nn.Module) -> nn.Module:
     """timm has it before or after the pooling, and torchvision inside its `encoder`."""
-    norms = (
-        getattr(vit, "norm", None),
-        getattr(vit, "fc_norm", None),
-        getattr(getattr(vit, "encoder", None), "ln", None),
-    )
-    return next((norm for norm in norms if norm is not None and not isinstance(norm, nn.Identity)), nn.Identity())
+    for path in ("norm", "fc_norm", "encoder.ln"):
+        with contextlib.suppress(AttributeError):
+            if not isinstance(norm := vit.get_submodule(path), nn.Identity):
+                return norm
+    return nn.Identity()

@@ -1,12 +1,13 @@
 """The one place that parses a model's name."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import timm
 import torchvision
 
 from diptych.configs.errors import UserError, suggest
+from diptych.models.backbones.options import RESNET_OPTIONS, VIT_OPTIONS, Options, Readers, parse_options
 
 RESNET = re.compile(r"(?P<ws>ws_)?(?P<base>resnet(?:18|34|50|101|152))(?P<gn>_gn)?")
 MINI = re.compile(r"(?P<ws>ws_)?(?P<base>mini(?P<width>[1-9]\d*))")
@@ -24,6 +25,7 @@ class ModelName:
     standardized: bool = False
     group_norm: bool = False
     first_width: int = 0  # the number in `mini32` and `quick32`
+    options: Options = field(default_factory=dict)  # what follows the first comma
 
     @property
     def is_own(self) -> bool:
@@ -31,6 +33,20 @@ class ModelName:
 
 
 def parse_name(name: str) -> ModelName:
+    base, *words = name.split(",")
+    return replace(_parse_base(base), options=parse_options(name, words, options_of(base)))
+
+
+def options_of(base: str) -> Readers:
+    """The options that may follow this name."""
+    parsed = _parse_base(base)
+    if parsed.builder == "resnet":
+        return RESNET_OPTIONS
+    is_vit = parsed.builder == "timm" and parsed.architecture.startswith(("vit_", "deit", "test_vit"))
+    return VIT_OPTIONS if is_vit else {}
+
+
+def _parse_base(name: str) -> ModelName:
     if own := RESNET.fullmatch(name):
         return ModelName("resnet", own["base"], standardized=bool(own["ws"]), group_norm=bool(own["gn"]))
     for builder, pattern in (("mini", MINI), ("quick", QUICK)):
@@ -50,6 +66,11 @@ def parse_name(name: str) -> ModelName:
 def plain_name(name: str) -> str:
     """The same network without weight standardization."""
     return name.removeprefix("ws_")
+
+
+def without_options(name: str, *keys: str) -> str:
+    base, *words = name.split(",")
+    return ",".join([base, *(word for word in words if word.partition("=")[0] not in keys)])
 
 
 def standardized_name(name: str) -> str | None:

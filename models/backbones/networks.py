@@ -4,11 +4,14 @@ from typing import Any
 
 import timm
 import torchvision
+from timm.models.resnet import downsample_conv
 from torch import nn
 
 from diptych.configs.errors import UserError
 from diptych.models.backbones.names import ModelName
+from diptych.models.backbones.options import timm_arguments
 from diptych.models.backbones.small_nets import MiniResNet, QuickNet
+from diptych.models.backbones.vit import FixedGridViT, adjust_vit
 from diptych.models.layers.convolutions import Conv2d, StemPool
 
 
@@ -28,7 +31,8 @@ def build_network(
     elif name.builder == "quick":
         network = QuickNet(name.first_width, channels)
     elif name.builder == "timm":
-        network = _from_timm(name.architecture + name.tag, channels, input_size, drop_path)
+        network = _from_timm(name, channels, input_size, drop_path)
+        adjust_vit(network, name.options)
     else:
         network = _from_torchvision(name.architecture, channels, input_size, drop_path)
     for path, layer in list(network.named_modules()):
@@ -39,17 +43,29 @@ def build_network(
 
 def native_size(network: nn.Module) -> tuple[int, int]:
     """The input size of a network that was built without one."""
+    if isinstance(network, FixedGridViT):
+        return network.patch_embed.img_size
     _, height, width = getattr(network, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
     return height, width
 
 
 def _resnet(name: ModelName, channels: int, stem: str, drop_path: float) -> nn.Module:
     norm = _group_norm if name.group_norm else nn.BatchNorm2d
-    network = timm.create_model(
-        name.architecture, num_classes=0, in_chans=channels, norm_layer=norm, drop_path_rate=drop_path
+    arguments = timm_arguments(name.options)
+    stages = len(arguments.get("channels", range(4)))
+    if len(arguments.get("layers", range(4))) != stages:
+        raise UserError("The model's options layers and channels need the same number of stages. Give both.")
+    if drop_path and sum(arguments.get("layers", [2])) == 1:
+        raise UserError("--dp needs a ResNet of more than one block. Leave it out.")
+    network: Any = timm.create_model(
+        name.architecture, num_classes=0, in_chans=channels, norm_layer=norm, drop_path_rate=drop_path, **arguments
     )
+    for absent in range(stages + 1, 5):  # timm's forward pass calls four stages
+        network.add_module(f"layer{absent}", nn.Sequential())
+    if "stem_width" in name.options:
+        _set_stem_width(network, name.options["stem_width"], norm)
     if stem == "small":
-        network.conv1 = nn.Conv2d(channels, 64, 3, 1, 1, bias=False)
+        network.conv1 = nn.Conv2d(channels, network.conv1.out_channels, 3, 1, 1, bias=False)
         network.maxpool = nn.Identity()
     else:
         network.act1 = nn.Identity()
@@ -57,14 +73,29 @@ def _resnet(name: ModelName, channels: int, stem: str, drop_path: float) -> nn.M
     return network
 
 
+def _set_stem_width(resnet: Any, width: int, norm: Any) -> None:
+    """timm's plain stem always has 64 channels, so it is replaced, together with the block that reads it."""
+    resnet.conv1 = nn.Conv2d(resnet.conv1.in_channels, width, 7, 2, 3, bias=False)
+    resnet.bn1 = norm(width)
+    first = resnet.layer1[0]
+    planes = first.conv1.out_channels
+    after = planes * first.expansion
+    shortcut = downsample_conv(width, after, 1, norm_layer=norm) if width != after else None
+    resnet.layer1[0] = type(first)(width, planes, 1, shortcut, norm_layer=norm)
+
+
 def _group_norm(width: int, **placement: Any) -> nn.GroupNorm:
     return nn.GroupNorm(32, width, **placement)
 
 
-def _from_timm(name: str, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
-    options: dict[str, Any] = {"num_classes": 0, "in_chans": channels} | (
-        {"drop_path_rate": drop_path} if drop_path else {}
-    )
+def _from_timm(model: ModelName, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
+    name = model.architecture + model.tag
+    options = {"num_classes": 0, "in_chans": channels} | timm_arguments(model.options)
+    if drop_path:
+        options["drop_path_rate"] = drop_path
+    if "grid" in model.options:  # such a ViT takes every size, and its weights are the same for all
+        options["dynamic_img_size"] = True
+        input_size = None
     # Transformers are built for a size, and some can take others too (multi-crop); convolutional models take neither.
     sized: list[dict[str, Any]] = (
         [{"img_size": input_size, "dynamic_img_size": True}, {"img_size": input_size}] if input_size else []

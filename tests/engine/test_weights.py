@@ -17,12 +17,13 @@ from test_folding import difference, lived_in, pictures
 from torch import nn
 
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
 from diptych.engine.run.checkpoint import save_checkpoint
 from diptych.engine.weights import apply_settings, initialize_weight, load_backbone, read_weights
+from diptych.engine.weights.base import known_settings
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.weights.folding import plain_state_dict
 
+SHAPE = ("channels", "stem", "input_size")
 RUN = {"input_size": (24, 32), "mean": (0.1, 0.2, 0.3), "std": (0.4, 0.5, 0.6), "pixel_range": (0.0, 4095.0)}
 
 
@@ -52,26 +53,27 @@ def saved(content, path):
 
 
 def opened(spec, **flags):
+    """The encoder that a command would build from W and these flags, and its settings."""
     weights = read_weights(str(spec))
-    config = Config.from_dict(apply_settings(vars(Config.from_dict(flags)), weights))
-    options = {"channels": config.channels, "stem": config.stem or "standard", "input_size": config.input_size}
-    encoder = get_encoder(config.model, **options)
+    settings = apply_settings(known_settings(flags), weights)
+    encoder = get_encoder(settings["model"], **{name: settings[name] for name in SHAPE if name in settings})
     load_backbone(encoder, weights)
-    return encoder.eval(), config
+    return encoder.eval(), settings
 
 
 def make_run(folder, model="ws_mini4", classes=None, name="checkpoint.pth", **settings):
     """A run folder as training leaves it. Returns its encoder and head."""
-    config = Config.from_dict({"model": model, "stem": "standard", "channels": 3} | RUN | settings)
-    encoder = get_encoder(model, channels=config.channels, stem=config.stem, input_size=config.input_size)
-    lived_in(encoder, config.channels)
+    settings = {"model": model, "stem": "standard", "channels": 3} | RUN | settings
+    stored = {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}
+    encoder = get_encoder(model, **{name: settings[name] for name in SHAPE})
+    lived_in(encoder, settings["channels"])
     head = nn.Linear(encoder.feature_width, len(classes or "ab"))
     module = prefixed("encoder.", encoder.state_dict()) | prefixed("head.", head.state_dict())
     folder.mkdir(exist_ok=True)
-    content = {"args": config.to_dict(), "module": module, "is_pretrain": not classes, "classes": classes}
+    content = {"args": stored, "module": module, "is_pretrain": not classes, "classes": classes}
     save_checkpoint(content, folder / name)
     torch.save(plain_state_dict(encoder), folder / "encoder.pth")
-    (folder / "config.yaml").write_text(yaml.safe_dump(config.to_dict()))
+    (folder / "config.yaml").write_text(yaml.safe_dump(stored))
     return encoder, head
 
 
@@ -111,7 +113,12 @@ def test_public_layouts_give_the_source_features_as_the_plain_network(layout, re
     else:
         saved(LAYOUTS[layout](state), path)
     encoder, config = opened(path)
-    assert (config.model, config.stem, config.channels, config.mean[0]) == ("resnet18", "standard", 3, 0.485)
+    assert (config["model"], config["stem"], config["channels"], config["mean"][0]) == (
+        "resnet18",
+        "standard",
+        3,
+        0.485,
+    )
     assert difference(encoder(pictures()), expected) < 1e-5
     assert f"Loaded all 120 backbone tensors from {path}" in caplog.text
 
@@ -138,7 +145,7 @@ def test_original_convnext_keys_without_a_final_norm(tmp_path, caplog):
         if not key.startswith("head"):
             original[key] = value.flatten(1) if "pwconv" in key and value.ndim == 4 else value
     encoder, config = opened(saved({"module": prefixed("sparse_encoder.sp_cnn.", original)}, tmp_path / "w.pth"))
-    assert config.model == "convnext_atto" and "no final norm" in caplog.text
+    assert config["model"] == "convnext_atto" and "no final norm" in caplog.text
     assert difference(encoder(pictures()), source(pictures())) < 1e-5
 
 
@@ -227,14 +234,14 @@ def test_files_that_are_no_whole_checkpoint_are_refused(tmp_path):
 def test_a_run_gives_its_features_and_settings_to_either_kind_of_network(name, flags, model, tmp_path):
     source, _ = make_run(tmp_path, stem="small")
     encoder, config = opened(tmp_path / name, **flags)
-    assert (config.model, config.stem) == (model, "small") and {key: getattr(config, key) for key in RUN} == RUN
+    assert (config["model"], config["stem"]) == (model, "small") and {key: config[key] for key in RUN} == RUN
     assert difference(encoder(pictures()), source(pictures())) < 1e-5
 
 
 def test_flags_override_size_and_normalisation_but_not_the_architecture(tmp_path):
     make_run(tmp_path)
     _, config = opened(tmp_path, input_size=64, mean=[0.5, 0.5, 0.5])
-    assert (config.input_size, config.mean, config.std) == ((64, 64), (0.5, 0.5, 0.5), RUN["std"])
+    assert (config["input_size"], config["mean"], config["std"]) == ((64, 64), (0.5, 0.5, 0.5), RUN["std"])
     with pytest.raises(UserError, match="Use --model ws_mini4"):
         opened(tmp_path, model="ws_mini8")
 
@@ -242,13 +249,13 @@ def test_flags_override_size_and_normalisation_but_not_the_architecture(tmp_path
 def test_another_runs_config_beside_encoder_pth_is_ignored(resnet, tmp_path):
     make_run(tmp_path)
     _, config = opened(saved(resnet[0], tmp_path / "encoder.pth"))
-    assert (config.model, config.input_size) == ("resnet18", None)
+    assert (config["model"], config.get("input_size")) == ("resnet18", None)
 
 
 def test_ws_prefix_marks_bare_weights_that_were_trained_standardized(tmp_path):
     source = lived_in(get_encoder("ws_mini4"))
     encoder, config = opened(f"ws:{saved(source.state_dict(), tmp_path / 'w.pth')}", stem="standard")
-    assert config.model == "ws_mini4" and difference(encoder(pictures()), source(pictures())) < 1e-6
+    assert config["model"] == "ws_mini4" and difference(encoder(pictures()), source(pictures())) < 1e-6
 
 
 def test_a_finetuning_folder_stands_for_its_best_weights(tmp_path):
@@ -263,7 +270,7 @@ def test_an_adapted_stem_sees_a_grey_image_as_before(channels, tmp_path):
     source, _ = make_run(tmp_path, "mini4")
     encoder, config = opened(tmp_path, channels=channels)
     grey = pictures(channels=1)
-    assert config.mean is None
+    assert "mean" not in config
     assert difference(encoder(grey.repeat(1, channels, 1, 1)), source(grey.repeat(1, 3, 1, 1))) < 1e-5
 
 
@@ -284,7 +291,7 @@ def test_timm_name_gives_its_weights_and_preprocessing(resnet, tmp_path, monkeyp
         read_weights("timm:resnet18.a1_in1k")
     saved(resnet[0], card.file)
     encoder, config = opened("timm:resnet18.a1_in1k")
-    assert (config.model, config.input_size, config.std) == ("resnet18", (224, 224), (0.229, 0.224, 0.225))
+    assert (config["model"], config["input_size"], config["std"]) == ("resnet18", (224, 224), (0.229, 0.224, 0.225))
     assert difference(encoder(pictures()), resnet[1]) < 1e-5
 
 

@@ -1,0 +1,122 @@
+"""Models in transformers' layout give transformers' features. They are small, random, and saved by transformers."""
+
+import json
+import time
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from test_weights import opened
+
+from diptych.configs.errors import UserError
+from diptych.engine.weights import DownloadFailed, read_weights
+
+VIT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 40, "patch_size": 8}
+MODELS = {
+    "dinov2": ("Dinov2Model", VIT),
+    "dinov2 gated": ("Dinov2ForImageClassification", VIT | {"use_swiglu_ffn": True, "layer_norm_eps": 0.01}),
+    "registers": ("Dinov2WithRegistersModel", VIT | {"num_register_tokens": 2, "mlp_ratio": 3}),
+    "dinov3": ("DINOv3ViTModel", VIT | {"intermediate_size": 100, "rope_theta": 30.0, "query_bias": False}),
+    "dinov3 gated": (
+        "DINOv3ViTModel",
+        VIT | {"intermediate_size": 70, "use_gated_mlp": True, "num_register_tokens": 4, "mlp_bias": False},
+    ),
+    "vit": ("ViTForImageClassification", VIT | {"intermediate_size": 70, "hidden_act": "relu", "qkv_bias": False}),
+    "resnet": ("ResNetModel", {"embedding_size": 8, "hidden_sizes": [8, 12], "depths": [2, 1], "layer_type": "basic"}),
+    "bottleneck": ("ResNetForImageClassification", {"embedding_size": 6, "hidden_sizes": [8, 16, 24, 32]}),
+}
+
+
+def save_model(kind, folder, **changes):
+    """Every tensor is disturbed, so that a misplaced one shows. Returns the model without a classifier."""
+    torch.manual_seed(0)
+    name, settings = MODELS[kind]
+    model_class = getattr(transformers, name)
+    model = model_class(model_class.config_class(**settings | changes)).eval()
+    for value in model.state_dict().values():
+        if value.is_floating_point():
+            value += 0.1 * torch.randn_like(value)
+    model.save_pretrained(folder, max_shard_size="100KB" if kind == "vit" else "1GB")
+    return model.base_model if "Classification" in name else model
+
+
+def their_features(model, images):
+    if model.config.model_type == "vit":
+        return model(images, interpolate_pos_encoding=True).last_hidden_state[:, 0]
+    return model(images).pooler_output.flatten(1)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_one_encoder_gives_transformers_features_at_every_size(kind, tmp_path):
+    theirs = save_model(kind, tmp_path)
+    encoder, _ = opened(tmp_path, input_size=32)
+    for size in ((40, 40), (32, 32), (16, 16), (24, 64)):
+        images = torch.randn(2, 3, *size)
+        torch.testing.assert_close(encoder(images), their_features(theirs, images), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("processor", "size", "mean", "std"),
+    [
+        (None, (40, 40), 0.5, 0.5),
+        ({"size": {"shortest_edge": 64}, "crop_size": {"height": 48, "width": 32}}, (48, 32), 0.5, 0.5),
+        ({"size": 24, "image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}, (24, 24), 0.1, 0.4),
+        ({"size": {"height": 16, "width": 16}, "do_normalize": False, "image_mean": 0.3}, (16, 16), 0, 1),
+        ({"do_rescale": False, "image_mean": 51, "image_std": 102}, (40, 40), 0.2, 0.4),
+    ],
+)
+def test_the_processor_gives_size_and_normalisation(processor, size, mean, std, tmp_path):
+    save_model("vit", tmp_path)
+    if processor:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    settings = read_weights(str(tmp_path)).settings
+    assert (settings["input_size"], settings["mean"][0], settings["std"][0]) == (size, mean, std)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("resnet", {"downsample_in_first_stage": True}, "downsample_in_first_stage"),
+        ("dinov3", {"key_bias": True}, "keys have a bias"),
+        ("vit", {"hidden_act": "tanh"}, "activation is tanh"),
+    ],
+)
+def test_what_cannot_be_rebuilt_is_refused(kind, changes, message, tmp_path):
+    save_model(kind, tmp_path, **changes)
+    with pytest.raises(UserError, match=message):
+        read_weights(str(tmp_path))
+
+
+def test_other_types_missing_weights_and_a_contradicting_model_are_refused(tmp_path):
+    save_model("dinov2", tmp_path)
+    with pytest.raises(UserError, match=r"holds vit_small_patch14_dinov2,embed_dim=48.*leave it out"):
+        opened(tmp_path, model="vit_small_patch14_dinov2")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="has no weights"):
+        read_weights(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "swin"}')
+    with pytest.raises(UserError, match=r"type swin.*timm:NAME"):
+        read_weights(str(tmp_path))
+
+
+def test_without_a_network_the_cache_serves_and_the_rest_fails_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--lab--tiny", "0" * 40
+    theirs = save_model("dinov2", repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    with pytest.raises(DownloadFailed):  # its normalisation is not in the cache, and must not be guessed
+        read_weights("hf:lab/tiny")
+    (repository / "snapshots" / commit / "preprocessor_config.json").write_text('{"image_mean": 0.3, "image_std": 2}')
+    encoder, settings = opened("hf:lab/tiny")
+    images = torch.randn(1, 3, 40, 40)
+    assert settings["mean"] == (0.3, 0.3, 0.3)
+    torch.testing.assert_close(encoder(images), their_features(theirs, images), atol=1e-4, rtol=0)
+
+    started = time.monotonic()
+    for spec in ("hf:lab/other", "timm:resnet18.a1_in1k"):
+        with pytest.raises(DownloadFailed, match="give that folder's path"):
+            read_weights(spec)
+    assert time.monotonic() - started < 10
