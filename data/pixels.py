@@ -1,13 +1,16 @@
 """One channel count and one scale for a whole data set, measured on a sample."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
 
 from diptych.configs.errors import UserError
-from diptych.data.decoding.formats import Unreadable
+from diptych.data.decoding.formats import MissingLibrary, Unreadable
+from diptych.data.decoding.readings import notes_of, other_readings, reading_for
+from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.source import Source
 
 SAMPLE_IMAGES = (64, 1024)  # at least and at most; in between, until SAMPLE_PIXELS have been decoded
@@ -20,34 +23,43 @@ FILL_VALUE = 1e30  # floats beyond this stand for "no data"
 @dataclass(frozen=True)
 class PixelFormat:
     channels: int
-    value_range: tuple[float, float] | None  # of deep files: these values become 0 and 1
+    value_range: tuple[float, float] | None  # of deep files: these values become 0 and 1. None: each file's own
 
     def convert(self, raw_hwc: np.ndarray) -> np.ndarray:
         """`channels` deep; uint8 for 8-bit files, else float32 in 0-1 with missing values at 0."""
+        raw_hwc = np.asarray(reading_for(raw_hwc, self.channels))
+        bands = raw_hwc.shape[2]
+        check_bands(bands, self.channels)
         image_hwc = raw_hwc if raw_hwc.dtype == np.uint8 else self._scale(raw_hwc)
-        bands = image_hwc.shape[2]
         if bands == self.channels:
             return image_hwc
-        if (bands, self.channels) == (1, 3):
+        if bands == 1:
             return cv2.cvtColor(image_hwc, cv2.COLOR_GRAY2RGB)
-        if (bands, self.channels) == (3, 1):
-            return cv2.cvtColor(image_hwc, cv2.COLOR_RGB2GRAY)[..., None]
-        raise Unreadable(f"has {bands} band{'s' * (bands > 1)} where {self.channels} are expected")
+        return cv2.cvtColor(image_hwc, cv2.COLOR_RGB2GRAY)[..., None]
 
     def _scale(self, raw_hwc: np.ndarray) -> np.ndarray:
-        # Without a range this is a stray deep file among 8-bit ones, and its own range keeps its contrast.
-        low, high = self.value_range or _find_range([raw_hwc[:: 1 + len(raw_hwc) // 256]])
+        low, high = self.value_range or _find_own_range(raw_hwc)
         image_hwc = raw_hwc.astype(np.float32)
         if raw_hwc.dtype.kind == "f":
             missing = ~(np.abs(image_hwc) < FILL_VALUE)
             image_hwc[missing] = 0
-            if high - low >= 255 and _is_unit_float(image_hwc):
+            # Alone, or among files that count in hundreds, a float file within 0-1 has been scaled already.
+            if (self.value_range is None or high - low >= 255) and image_hwc.min() >= 0 and image_hwc.max() <= 1:
                 return image_hwc
             image_hwc[missing] = low
         np.clip(image_hwc, low, high, out=image_hwc)
         image_hwc -= low
         image_hwc /= np.float32(high) - np.float32(low)
         return image_hwc
+
+
+def check_bands(bands: int, channels: int) -> None:
+    if not _fits(bands, channels):
+        raise Unreadable(f"has {bands} band{'s' * (bands > 1)} where {channels} are expected")
+
+
+def _fits(bands: int, channels: int) -> bool:
+    return bands == channels or {bands, channels} == {1, 3}
 
 
 @dataclass(frozen=True)
@@ -61,53 +73,115 @@ class DataStats:
     grey: bool
     sampled: int = 0
     unreadable: list[tuple[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what had to be assumed about the files, in sentences for the user
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """What `measure` keeps of one image."""
+
+    name: str
+    size: tuple[int, int]
+    values_1nc: np.ndarray
+    notes: tuple[str, ...]
+    other_counts: frozenset[int]  # the channel counts for which the file is read in another way
 
 
 def measure(
     source: Source, seed: int, *, channels: int | None = None, value_range: tuple[float, float] | None = None
 ) -> DataStats:
     """Not collective, but the same on every rank. Give `channels` or `value_range` if they are already decided."""
-    rng = np.random.default_rng([seed % 2**64, 1])
-    samples, sizes, unreadable, sampled, pixels = {}, [], [], 0, 0
-    for index in rng.choice(len(source), min(len(source), SAMPLE_IMAGES[1]), replace=False).tolist():
-        if sampled >= SAMPLE_IMAGES[0] and pixels > SAMPLE_PIXELS:
-            break
-        sampled += 1
-        try:
-            raw_hwc = source.read(index, min_side=512)
-        except Unreadable as error:
-            unreadable.append((source.name(index), str(error)))
-            continue
-        height, width, bands = raw_hwc.shape
-        sizes.append((height, width))
-        pixels += height * width
-        chosen = rng.integers(height * width, size=max(256, KEPT_VALUES // bands))
-        raw_1nc = raw_hwc.reshape(1, -1, bands)
-        samples[index] = raw_1nc[:, chosen] if height * width > len(chosen) else raw_1nc
+    samples, failures = _draw_samples(source, seed, channels)
+    if channels is None:
+        channels = _choose_channels(samples)
+        if any(channels in sample.other_counts and channels != sample.values_1nc.shape[2] for sample in samples):
+            samples, failures = _draw_samples(source, seed, channels)
+    sampled = len(samples) + len(failures)
+    notes = describe_notes(((sample.name, note) for sample in samples for note in sample.notes), sampled, "sampled ")
+    notes += _describe_missing_libraries(failures, sampled)
+    unreadable = [(name, str(error)) for name, error in failures]
 
-    counts = Counter(3 if raw.shape[2] == 1 else raw.shape[2] for raw in samples.values())
-    channels = channels or max(sorted(counts), key=counts.__getitem__, default=3)
-    deep = [raw for raw in samples.values() if raw.dtype != np.uint8]
+    deep = [sample.values_1nc for sample in samples if sample.values_1nc.dtype != np.uint8]
     pixel_format = PixelFormat(channels, value_range or (_find_range(deep) if deep else None))
     moments, grey = [], True
-    for index, raw in samples.items():
+    for sample in samples:
         try:
-            values_cn = pixel_format.convert(raw)[0].T.astype(np.float64, order="C")
+            values_cn = pixel_format.convert(sample.values_1nc)[0].T.astype(np.float64, order="C")
         except Unreadable as error:
-            unreadable.append((source.name(index), str(error)))
+            unreadable.append((sample.name, str(error)))
             continue
-        values_cn /= 255 if raw.dtype == np.uint8 else 1
+        values_cn /= 255 if sample.values_1nc.dtype == np.uint8 else 1
         moments.append((values_cn.mean(1), np.square(values_cn).mean(1)))
         grey = grey and channels in (1, 3) and bool((values_cn == values_cn[0]).all())
     if not moments:
-        example = "; for example {}: {}".format(*unreadable[0]) if unreadable else ""
+        example = printable("; for example {}: {}".format(*unreadable[0])) if unreadable else ""
         raise UserError(f"None of the {sampled:,} images tried is readable{example}.")
     mean, square = np.mean(moments, axis=0)
     std = np.sqrt(np.maximum(square - mean**2, 0))
     std[std < 1e-5] = 1  # a constant band
-    height, width = (int(side) for side in np.median(sizes, axis=0))
+    height, width = (int(side) for side in np.median([sample.size for sample in samples], axis=0))
     means, stds = (tuple(values.round(6).tolist()) for values in (mean, std))
-    return DataStats(channels, pixel_format.value_range, means, stds, height, width, grey, sampled, unreadable)
+    return DataStats(channels, pixel_format.value_range, means, stds, height, width, grey, sampled, unreadable, notes)
+
+
+def describe_notes(named_notes: Iterable[tuple[str, str]], total: int, which: str = "") -> list[str]:
+    """A sentence for each different note of the decoders, from pairs of an image's name and a note."""
+    counts, examples = Counter[str](), dict[str, str]()
+    for name, note in named_notes:
+        counts[note] += 1
+        examples[note] = min(name, examples.get(note, name))
+    return [
+        f"In {count:,} of {total:,} {which}images, such as {printable(examples[note])}, {note}."
+        for note, count in counts.most_common()
+    ]
+
+
+def _draw_samples(
+    source: Source, seed: int, channels: int | None
+) -> tuple[list[_Sample], list[tuple[str, Unreadable]]]:
+    rng = np.random.default_rng([seed % 2**64, 1])
+    samples, failures, pixels = list[_Sample](), list[tuple[str, Unreadable]](), 0
+    for index in rng.choice(len(source), min(len(source), SAMPLE_IMAGES[1]), replace=False).tolist():
+        if len(samples) + len(failures) >= SAMPLE_IMAGES[0] and pixels > SAMPLE_PIXELS:
+            break
+        try:
+            raw_hwc = source.read(index, min_side=512)
+            raw_hwc = reading_for(raw_hwc, channels) if channels else raw_hwc
+        except Unreadable as error:
+            failures.append((source.name(index), error.with_traceback(None)))  # which would hold the file's bytes
+            error.__context__ = None
+            continue
+        height, width, bands = raw_hwc.shape
+        pixels += height * width
+        chosen = rng.integers(height * width, size=max(256, KEPT_VALUES // bands))
+        values_1nc = np.asarray(raw_hwc).reshape(1, -1, bands)
+        values_1nc = values_1nc[:, chosen] if height * width > len(chosen) else values_1nc.copy()
+        other_counts = frozenset(other_readings(raw_hwc))
+        samples.append(_Sample(source.name(index), (height, width), values_1nc, notes_of(raw_hwc), other_counts))
+    return samples, failures
+
+
+def _choose_channels(samples: list[_Sample]) -> int:
+    """That of most images. If too many could not be read so, a count that fits more of them: stacks whose depths
+    differ are not bands, and their first planes fit."""
+    votes = Counter(3 if sample.values_1nc.shape[2] == 1 else sample.values_1nc.shape[2] for sample in samples)
+
+    def served(channels: int) -> int:
+        return sum(_fits(sample.values_1nc.shape[2], channels) or channels in sample.other_counts for sample in samples)
+
+    commonest = max(sorted(votes), key=votes.__getitem__, default=3)
+    if served(commonest) >= (1 - MAX_SHARE) * len(samples):
+        return commonest
+    return max([commonest, *sorted(votes), 3], key=served)
+
+
+def _describe_missing_libraries(failures: list[tuple[str, Unreadable]], sampled: int) -> list[str]:
+    """A few such files are skipped like any unreadable one. With many, nothing but installing the library helps."""
+    lacking = [(name, str(error)) for name, error in failures if isinstance(error, MissingLibrary)]
+    sentences = describe_notes(lacking, sampled, "sampled ")
+    if len(lacking) > MAX_SHARE * sampled:
+        raise UserError(" ".join(sentences))
+    return [f"{sentence} Until then they are skipped." for sentence in sentences]
 
 
 def to_preview(image_hwc: np.ndarray) -> np.ndarray:
@@ -120,9 +194,10 @@ def to_preview(image_hwc: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(image_hwc, np.uint8)
 
 
-def _is_unit_float(image: np.ndarray) -> bool:
-    """Among files that count in hundreds or thousands, a float file within 0-1 has been scaled already."""
-    return bool(image.dtype.kind == "f" and image.size and image.min() >= 0 and image.max() <= 1)
+def _find_own_range(raw_hwc: np.ndarray) -> tuple[float, float]:
+    """From some of the rows, unless those are blank."""
+    rows_hwc = raw_hwc[:: 1 + len(raw_hwc) // 256]
+    return _find_range([rows_hwc if rows_hwc.min() != rows_hwc.max() else raw_hwc])
 
 
 def _find_range(images: list[np.ndarray]) -> tuple[float, float]:

@@ -1,6 +1,8 @@
 """Bytes to pixels. The format is told by content, and the result is what a viewer shows, at the file's own depth."""
 
+import functools
 import io
+import math
 import os
 import stat
 import struct
@@ -11,17 +13,31 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from diptych.data.decoding.formats import Unreadable, check_size, composite, identify, to_hwc, upright
+from diptych.data.decoding.alpha import flatten
+from diptych.data.decoding.dicom import decode_dicom
+from diptych.data.decoding.formats import (
+    SUPPORTED,
+    Unreadable,
+    as_pixels,
+    as_unreadable,
+    check_bytes,
+    check_size,
+    identify,
+    upright,
+)
+from diptych.data.decoding.heic import decode_heic
+from diptych.data.decoding.jpeg import read_header
+from diptych.data.decoding.readings import interpreted
+from diptych.data.decoding.stacks import FIRST_FRAME, from_unnamed_axes
 
 LARGE_FILE = 32 << 20  # from here on, look at the header before reading the rest
-_JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _JPEG_SCALES = {
     8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
     4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
     2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
     1: cv2.IMREAD_GRAYSCALE,
 }
-_NOWHERE = os.open(os.devnull, os.O_WRONLY)
+_PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM")
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)  # a FIFO must not block
 
 
@@ -39,40 +55,50 @@ def read_file(path: str | bytes, expected: int = -1) -> bytes:
             raise Unreadable("not a regular file")
         with open(path, "rb") as file:
             if status.st_size >= LARGE_FILE:
-                _check_header(file)
+                _check_header(file, status.st_size)
                 file.seek(0)
             return file.read()
+    except MemoryError:
+        raise Unreadable("not enough memory to read it") from None
     except (OSError, ValueError) as error:
         raise Unreadable(getattr(error, "strerror", None) or str(error)) from None
 
 
 def decode(data: bytes, min_side: int | None = None) -> np.ndarray:
     """An upright, opaque (H, W, C) array of uint8, uint16, int16 or float32. A JPEG may come at 1/2, 1/4 or 1/8 of its
-    size, as long as its short side stays at least `min_side`."""
+    size, as long as its short side stays at least `min_side`. What had to be assumed is attached: see readings.py."""
     kind = identify(data)
+    if kind is None:
+        if data.startswith(b"\x1f\x8b"):
+            raise Unreadable("compressed with gzip; decompress it first")
+        raise Unreadable("not an image" if data else "empty file")
+    if kind not in SUPPORTED:
+        raise Unreadable(f"{kind} is not supported; convert it to PNG or TIFF")
     try:
         if kind == "JPEG":
             return _decode_jpeg(data, min_side)
         if kind == "PNG":
             return _decode_png(data)
-        if kind == "TIFF":
-            from diptych.data.decoding.tiff import decode_tiff
+        with np.errstate(all="ignore"):  # files may hold NaN and infinity
+            return _decode_other(data, kind)
+    except Exception as error:
+        raise as_unreadable(error, kind) from None
 
-            image_hwc = decode_tiff(io.BytesIO(data))
-            return _decode_with_pillow(data) if image_hwc is None else image_hwc
-        if kind == "NPY":
-            _check_npy(io.BytesIO(data))
-            return to_hwc(np.load(io.BytesIO(data), allow_pickle=False))
-        if kind in ("WebP", "BMP", "GIF", "PNM"):
-            return _decode_with_pillow(data)
-    except Unreadable:
-        raise
-    except Exception as error:  # on a damaged file, the libraries raise nearly every type there is
-        detail = "bad header" if isinstance(error, Image.UnidentifiedImageError) else str(error)
-        raise Unreadable(f"damaged {kind}: {' '.join(detail.split())[:120] or type(error).__name__}") from None
-    if kind:
-        raise Unreadable(f"{kind} is not supported; convert it to PNG or TIFF")
-    raise Unreadable("not an image" if data else "empty file")
+
+def _decode_other(data: bytes, kind: str) -> np.ndarray:
+    if kind == "TIFF":
+        from diptych.data.decoding.tiff.pages import decode_tiff
+
+        return decode_tiff(data)
+    if kind == "NPY":
+        _check_npy(io.BytesIO(data), len(data))
+        with warnings.catch_warnings(action="ignore"):
+            return from_unnamed_axes(np.load(io.BytesIO(data), allow_pickle=False))
+    if kind == "DICOM":
+        return decode_dicom(data)
+    if kind == "HEIC":
+        return decode_heic(data)
+    return _decode_with_pillow(data)
 
 
 def jpeg_size(data: bytes) -> tuple[int, int]:
@@ -82,26 +108,26 @@ def jpeg_size(data: bytes) -> tuple[int, int]:
         return (image.width, image.height) if turned else (image.height, image.width)
 
 
-def _check_header(file: BinaryIO) -> None:
+def _check_header(file: BinaryIO, file_size: int) -> None:
     kind = identify(file.read(256))
     file.seek(0)
+    if kind is None:
+        raise Unreadable("not an image")
     try:
         if kind == "TIFF":
-            from diptych.data.decoding.tiff import check_tiff
+            from diptych.data.decoding.tiff.checks import check_tiff
 
             check_tiff(file)
         elif kind == "NPY":
-            _check_npy(file)
-        else:
+            _check_npy(file, file_size)
+        elif kind.upper() in (*_PILLOW_FORMATS, "PNM"):
             with warnings.catch_warnings(action="ignore"):
-                check_size(*Image.open(file).size[::-1])
-    except Unreadable:
-        raise
-    except Exception:
-        raise Unreadable(f"{kind} with a header that cannot be read" if kind else "not an image") from None
+                check_size(*Image.open(file, formats=_PILLOW_FORMATS).size[::-1])
+    except Exception as error:
+        raise as_unreadable(error, kind) from None
 
 
-def _check_npy(file: BinaryIO) -> None:
+def _check_npy(file: BinaryIO, file_size: int) -> None:
     old = np.lib.format.read_magic(file) == (1, 0)
     with warnings.catch_warnings(action="ignore"):
         shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
@@ -110,13 +136,19 @@ def _check_npy(file: BinaryIO) -> None:
         raise Unreadable(f"an array of {dtype} with shape {shape} is not an image")
     bands, height, width = [1, 1, 1, *sides][-3:]
     check_size(height, width, bands)
+    check_bytes(math.prod(shape) * dtype.itemsize, file_size, f"an array of shape {shape}")
+
+
+@functools.cache
+def _nowhere() -> int:
+    return os.open(os.devnull, os.O_WRONLY)
 
 
 def _decode_with_opencv(data: bytes, flags: int) -> np.ndarray | None:
     """libjpeg and libpng print their complaints to descriptor 2, without a file name, and have no switch for it."""
     console = os.dup(2)
     try:
-        os.dup2(_NOWHERE, 2)
+        os.dup2(_nowhere(), 2)
         return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     finally:
         os.dup2(console, 2)
@@ -135,20 +167,12 @@ def _orientation(exif: bytes) -> int:
 
 
 def _decode_jpeg(data: bytes, min_side: int | None) -> np.ndarray:
-    """Walks the header by hand, because opening a small file with Pillow costs more than decoding it."""
-    at, frame, exif = 2, None, b""
-    while at + 10 <= len(data) and data[at] == 0xFF and (marker := data[at + 1]) not in (0xDA, 0xFF):
-        end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker in _JPEG_FRAMES:
-            frame = marker, *struct.unpack_from(">BHHB", data, at + 4)
-        elif marker == 0xE1 and not exif and data.startswith(b"Exif\0", at + 4):
-            exif = data[at + 4 : end]
-        at = end
+    frame, exif, at = read_header(data)
     # OpenCV may fill a cut file with grey. Pillow tells it from one that only lacks the end marker.
     if frame is None or not data.startswith(b"\xff\xda", at) or data.rfind(b"\xff\xd9", at) < 0:
         return _decode_with_pillow(data, min_side)
     coding, bits, height, width, components = frame
-    check_size(height, width)
+    check_size(height, width, file_size=len(data))
     if coding < 0xC8 and height * width > 8 * 64 * len(data):  # Huffman coding spends a bit or more on each block
         raise Unreadable(f"damaged JPEG: {len(data):,} bytes cannot hold {width} x {height} pixels")
     image: np.ndarray | None
@@ -170,7 +194,7 @@ def _decode_jpeg(data: bytes, min_side: int | None) -> np.ndarray:
 
 def _decode_png(data: bytes) -> np.ndarray:
     width, height, bits, colour_type = struct.unpack_from(">IIBB", data, 16)
-    check_size(height, width)
+    check_size(height, width, file_size=len(data))
     chunks, at = {}, 8
     while at + 8 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
@@ -183,16 +207,18 @@ def _decode_png(data: bytes) -> np.ndarray:
         raise Unreadable("damaged PNG" if b"IEND" in chunks else "truncated PNG")
     if image.ndim == 2:
         image = image[..., None]
-    elif image.shape[2] == 3:
-        image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB)
+    elif colour_type == 4:  # grey and alpha, which OpenCV gives as four bands
+        image = image[..., 2:]
     else:
-        image = composite(image[..., :1] if colour_type == 4 else image[..., 2::-1], image[..., 3:])
-    return upright(image, _orientation(data[chunks[b"eXIf"]])) if b"eXIf" in chunks else image
+        image = cv2.cvtColor(image, cv2.COLOR_BGR2RGB if image.shape[2] == 3 else cv2.COLOR_BGRA2RGBA)
+    if b"eXIf" in chunks:
+        image = upright(image, _orientation(data[chunks[b"eXIf"]]))
+    return flatten(image) if image.shape[2] in (2, 4) else image
 
 
 def _decode_with_pillow(data: bytes, min_side: int | None = None) -> np.ndarray:
-    with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
-        check_size(image.height, image.width)
+    with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS) as image:
+        check_size(image.height, image.width, file_size=len(data))
         if image.format == "PPM" and image.mode in ("I", "RGB"):  # Pillow rescales deep PNM, and colour to 8 bits
             deep = _decode_with_opencv(data, cv2.IMREAD_UNCHANGED)
             if deep is not None and deep.dtype == np.uint16:
@@ -201,10 +227,20 @@ def _decode_with_pillow(data: bytes, min_side: int | None = None) -> np.ndarray:
             image.draft(None, (min_side, min_side))
         image.load()
         if image.mode[0] in "IF":
-            pixels = to_hwc(np.array(image))
-        elif image.has_transparency_data:
-            rgba = np.asarray(image.convert("RGBA"))
-            pixels = composite(rgba[..., : 1 if image.mode in ("1", "L", "LA") else 3], rgba[..., 3:])
+            pixels = as_pixels(np.array(image))
         else:
-            pixels = np.atleast_3d(np.array(image.convert("L" if image.mode in ("1", "L") else "RGB")))
-        return upright(pixels, _orientation(image.info["exif"])) if "exif" in image.info else pixels
+            mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+            pixels = np.array(image.convert(mode + "A" if image.has_transparency_data else mode))
+        pixels = np.atleast_3d(pixels)
+        if "exif" in image.info:
+            pixels = upright(pixels, _orientation(image.info["exif"]))
+        if pixels.shape[2] in (2, 4):
+            pixels = flatten(pixels)
+        return interpreted(pixels, FIRST_FRAME) if _is_animated(image) else pixels
+
+
+def _is_animated(image: Image.Image) -> bool:
+    try:
+        return image.format != "MPO" and getattr(image, "is_animated", False)  # MPO is a photograph with its preview
+    except Exception:  # damage after the first frame does not matter
+        return False

@@ -2,10 +2,15 @@
 
 import re
 
+import cv2
 import numpy as np
+from PIL import Image
 
 MAX_PIXELS = 500_000_000  # the largest cameras give 400 million
 MAX_BANDS = 1024
+MAX_BYTES = 8 * 10**9  # of one file's samples, once decoded
+TRUSTED_BYTES = 120_000_000  # any file is believed up to this decoded size
+MAX_EXPANSION = 6000  # beyond it, of the file's own size; even a blank 8-bit PNG stays under this
 
 # Suffix: kind. A run that was started under rules 1 left these out, by suffix and by content, and must go on doing so.
 ADDED_IN_RULES_2 = {"heic": "HEIC", "heif": "HEIC", "hif": "HEIC", "dcm": "DICOM", "dicom": "DICOM"}
@@ -55,6 +60,29 @@ class Unreadable(Exception):
     """This image cannot be used. The message is the reason, without the file's name."""
 
 
+class MissingLibrary(Unreadable):
+    def __init__(self, what: str, packages: str) -> None:
+        super().__init__(f"{what} needs a library that is not installed; run `pip install {packages}`")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """OpenCV reports it as an error of its own type, in one of two wordings."""
+    is_opencv = isinstance(error, cv2.error) and ("Insufficient memory" in str(error) or "bad_alloc" in str(error))
+    return is_opencv or isinstance(error, MemoryError)
+
+
+def as_unreadable(error: Exception, kind: str) -> Unreadable:
+    """On a damaged file, the libraries raise nearly every type there is."""
+    if isinstance(error, Unreadable):
+        return error
+    if is_out_of_memory(error):
+        return Unreadable(f"not enough memory to decode this {kind}")
+    if isinstance(error, Image.DecompressionBombError):
+        return Unreadable(f"too large: over the limit of {2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6} megapixels")
+    detail = "bad header" if isinstance(error, Image.UnidentifiedImageError) else " ".join(str(error).split())
+    return Unreadable(f"damaged {kind}: {detail[:120] or type(error).__name__}")
+
+
 def identify(head: bytes) -> str | None:
     match = _SIGNATURE.match(head)
     return _KINDS[(match.lastindex or 0) - 1] if match else None
@@ -70,24 +98,30 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
-def check_size(height: int, width: int, bands: int = 1) -> None:
+def check_size(height: int, width: int, bands: int = 1, *, sample_bytes: int = 1, file_size: int | None = None) -> None:
+    """Refuse an image from the size that its header declares, before any memory is taken for it."""
     if min(height, width, bands) < 1:
         raise Unreadable("the image has no pixels")
     if bands > MAX_BANDS:
         raise Unreadable(f"{bands:,} bands are over the limit of {MAX_BANDS:,}")
+    decoded = height * width * max(3, bands * sample_bytes)  # grey becomes three channels
+    if decoded <= TRUSTED_BYTES:
+        return
+    size = f"{width} x {height} pixels" + (f" in {bands} bands" if bands > 4 else "")
     if height * width * max(bands, 4) > 4 * MAX_PIXELS:
-        size = f"{width} x {height} pixels" + (f" in {bands} bands" if bands > 4 else "")
         raise Unreadable(f"too large: {size}, over the limit of {MAX_PIXELS // 10**6} megapixels")
+    check_bytes(decoded, file_size, size)
 
 
-def to_hwc(array: np.ndarray, bands_last: bool = False) -> np.ndarray:
-    """Bands last, in one of the four types that decoders hand on. Unless known, the bands are the shorter end axis."""
-    if array.ndim > 3:
-        array = array.squeeze()
-    if array.ndim < 3:
-        array = np.atleast_2d(array)[..., None]
-    elif not bands_last and array.shape[0] < array.shape[2] and array.shape[2] not in (3, 4):
-        array = array.transpose(1, 2, 0)
+def check_bytes(decoded: int, file_size: int | None, what: str) -> None:
+    if file_size is not None and decoded > max(TRUSTED_BYTES, MAX_EXPANSION * file_size):
+        raise Unreadable(f"damaged or blank: a file of only {file_size:,} bytes declares {what}")
+    if decoded > MAX_BYTES:
+        raise Unreadable(f"too large: {what}, over the limit of {MAX_BYTES // 10**9} GB")
+
+
+def as_pixels(array: np.ndarray) -> np.ndarray:
+    """Contiguous, and in one of the four types that decoders hand on."""
     if array.dtype == bool:
         return np.ascontiguousarray(array) * np.uint8(255)
     native = array.dtype.newbyteorder("=")
@@ -95,15 +129,9 @@ def to_hwc(array: np.ndarray, bands_last: bool = False) -> np.ndarray:
         return np.ascontiguousarray(array, native if native in (np.uint8, np.uint16, np.int16) else np.float32)
 
 
-def composite(colour_hwc: np.ndarray, alpha_hw1: np.ndarray, premultiplied: bool = False) -> np.ndarray:
-    """8-bit images go on white. Deep ones go on zero: their white would stretch the range of 12-bit data."""
-    full = 1.0 if colour_hwc.dtype.kind == "f" else np.iinfo(colour_hwc.dtype).max
-    result_hwc = np.array(colour_hwc, order="C")
-    clear_hw = alpha_hw1[..., 0] < full
-    alpha_n1 = alpha_hw1[clear_hw].astype(np.float32) / full
-    mixed_nc = result_hwc[clear_hw] * (1 if premultiplied else alpha_n1) + (1 - alpha_n1) * (255 if full == 255 else 0)
-    result_hwc[clear_hw] = mixed_nc if full == 1 else np.minimum(np.rint(mixed_nc), full)
-    return result_hwc
+def stretch_to_8_bits(values: np.ndarray, bits: int) -> np.ndarray:
+    """Values of fewer than 8 bits, spread over 0 to 255."""
+    return np.rint(np.arange(256) * 255 / (2**bits - 1)).clip(0, 255).astype(np.uint8)[values]
 
 
 def upright(image_hwc: np.ndarray, orientation: int) -> np.ndarray:

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 import cv2
 from PIL import Image
 
-_TALKATIVE = ("tifffile", "imagecodecs")  # what matters of their messages becomes the file's reason
+from diptych.data.decoding.formats import MAX_PIXELS
+
+# What matters of their messages becomes the file's reason.
+_TALKATIVE = ("tifffile", "imagecodecs", "pydicom", "pydicom.pixels.decoders.base", "pylibjpeg", "openjpeg")
 
 
 @contextlib.contextmanager
@@ -17,7 +20,7 @@ def configured_for_decoding() -> Iterator[None]:
     threads = cv2.getNumThreads()
     pixel_limit = Image.MAX_IMAGE_PIXELS
     cv2.setNumThreads(0)  # the loader's processes are the parallelism
-    Image.MAX_IMAGE_PIXELS = None  # check_size() applies a limit that real cameras stay under
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2  # Pillow refuses at twice this, and only it sees the size of a GIF's frame
     for logger in loggers:
         logger.disabled = True
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import cv2
 import numpy as np
 
-from diptych.data.decoding.formats import Unreadable, identify
+from diptych.data.decoding.formats import as_unreadable, identify
 from diptych.data.sources.stores import read_span
 
 WHOLE_VALUES = 200_000_000  # a TIFF with more samples than this is cut without being held whole
@@ -32,7 +32,7 @@ def cut(image_hwc: np.ndarray, side: int) -> Iterator[Tile]:
 
 def is_slide(path: str | None) -> bool:
     """Whether this is a TIFF for `cut_slide`. If its header is damaged, the ordinary decoder will give the reason."""
-    from diptych.data.decoding.tiff import first_page_shape
+    from diptych.data.decoding.tiff.slides import first_page_shape
 
     try:
         if path is None or identify(read_span(path, 0, min(256, os.path.getsize(path)))) != "TIFF":
@@ -44,14 +44,12 @@ def is_slide(path: str | None) -> bool:
 
 def cut_slide(path: str, side: int) -> Iterator[Tile]:
     """One row of tiles is in memory at a time, so the pixel limit does not apply."""
-    from diptych.data.decoding.tiff import first_page_shape, read_bands
+    from diptych.data.decoding.tiff.slides import first_page_shape, read_bands
 
     try:
         yield from _cut_bands(zip(_starts(first_page_shape(path)[0], side), read_bands(path, side)), side)
-    except Unreadable:
-        raise
-    except Exception as error:  # as in decode()
-        raise Unreadable(f"damaged TIFF: {' '.join(str(error).split())[:120] or type(error).__name__}") from None
+    except Exception as error:
+        raise as_unreadable(error, "TIFF") from None
 
 
 def _cut_bands(bands: Iterable[tuple[int, np.ndarray]], side: int) -> Iterator[Tile]:

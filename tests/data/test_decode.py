@@ -5,12 +5,13 @@ import struct
 import time
 import zlib
 
-import cv2
 import numpy as np
 import pytest
 import tifffile
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from image_files import FLOAT, RGB, X, exif, heic, pillow, subsampled
+from image_kinds import KINDS, TINTED
 from PIL import Image, ImageOps
 
 from diptych.data.decoding.decode import decode
@@ -18,93 +19,16 @@ from diptych.data.decoding.formats import Unreadable
 from diptych.data.pixels import PixelFormat, measure
 from diptych.data.sources.opening import open_data
 
-Y, X = np.mgrid[:24, :32]
-RGB = np.dstack([X * 7, Y * 10, 230 - 3 * (X + Y)]).astype(np.uint8)
-GREY, DEEP = RGB[..., :1], RGB.astype(np.uint16) * 16 + 5
-BANDS = (np.arange(13) * 300 + DEEP[..., :1]).astype(np.uint16)
-SIGNED, FLOAT = DEEP[..., :1].astype(np.int16) - 1000, (GREY / 100 - 1).astype(np.float32)
-LEFT = (X < 16)[..., None]
-
-
-def pillow(pixels, kind, mode=None, **options):
-    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels.squeeze())
-    (image.convert(mode) if mode else image).save(file := io.BytesIO(), kind, **options)
-    return file.getvalue()
-
-
-def tiff(pixels, **options):
-    tifffile.imwrite(file := io.BytesIO(), pixels.squeeze(), **options)
-    return file.getvalue()
-
-
-def npy(pixels):
-    np.save(file := io.BytesIO(), pixels)
-    return file.getvalue()
-
-
-def opencv(pixels, suffix):
-    return cv2.imencode(suffix, pixels[..., ::-1])[1].tobytes()
-
-
-def palette(**options):
-    image = Image.fromarray(LEFT[..., 0].astype(np.uint8))
-    image.putpalette([200, 10, 10, 0, 0, 250])
-    return pillow(image, **options)
-
-
-def exif(orientation):
-    tags = Image.Exif()
-    tags[0x0112] = orientation
-    return tags.tobytes()
-
-
-RGBA = np.dstack([RGB, LEFT * np.uint8(255)])
-# name: (the file, its pixels, the error that lossy coding may make)
-KINDS = {
-    "jpeg": (pillow(RGB, "JPEG", quality=98, subsampling=0), RGB, 4),
-    "progressive jpeg": (pillow(RGB, "JPEG", quality=98, subsampling=0, progressive=True), RGB, 4),
-    "grey jpeg": (pillow(GREY, "JPEG", quality=98), GREY, 2),
-    "cmyk jpeg": (pillow(RGB, "JPEG", "CMYK", quality=98), RGB, 4),
-    "malformed exif": (pillow(RGB, "JPEG", quality=98, subsampling=0, exif=b"Exif\0\0II*\0\xff\xff\xff\x7f"), RGB, 4),
-    "png": (pillow(RGB, "PNG"), RGB, 0),
-    "1-bit png": (pillow(LEFT, "PNG"), LEFT * np.uint8(255), 0),
-    "16-bit grey png": (pillow(DEEP[..., :1], "PNG"), DEEP[..., :1], 0),
-    "16-bit colour png": (opencv(DEEP, ".png"), DEEP, 0),
-    "alpha png": (pillow(RGBA, "PNG"), np.where(LEFT, RGB, 255), 0),
-    "grey alpha png": (pillow(RGBA[..., [0, 3]], "PNG"), np.where(LEFT, GREY, 255), 0),
-    "palette png": (palette(kind="PNG"), np.where(LEFT, [0, 0, 250], [200, 10, 10]).astype(np.uint8), 0),
-    "clear palette png": (palette(kind="PNG", transparency=0), np.where(LEFT, [0, 0, 250], 255).astype(np.uint8), 0),
-    "clear gif": (palette(kind="GIF", transparency=0), np.where(LEFT, [0, 0, 250], 255).astype(np.uint8), 0),
-    "webp": (pillow(RGB, "WEBP", lossless=True), RGB, 0),
-    "alpha webp": (pillow(RGBA, "WEBP", lossless=True, exact=True), np.where(LEFT, RGB, 255), 0),
-    "bmp": (pillow(RGB, "BMP"), RGB, 0),
-    "ppm": (pillow(RGB, "PPM"), RGB, 0),
-    "16-bit ppm": (opencv(DEEP, ".ppm"), DEEP, 0),
-    "16-bit pgm": (opencv(DEEP[..., :1], ".pgm"), DEEP[..., :1], 0),
-    "lzw tiff": (pillow(RGB, "TIFF", compression="tiff_lzw"), RGB, 0),
-    "cmyk tiff": (pillow(RGB, "TIFF", "CMYK"), RGB, 0),
-    "alpha tiff": (pillow(RGBA, "TIFF"), np.where(LEFT, RGB, 255), 0),
-    "white-is-zero tiff": (tiff(GREY, photometric="miniswhite"), 255 - GREY, 0),
-    "big-endian tiff": (tiff(DEEP, byteorder=">"), DEEP, 0),
-    "signed tiff": (tiff(SIGNED), SIGNED, 0),
-    "float tiff": (tiff(FLOAT, compression="zlib"), FLOAT, 0),
-    "13-band tiff": (tiff(BANDS, photometric="minisblack", planarconfig="contig", tile=(16, 16)), BANDS, 0),
-    "planar tiff": (tiff(BANDS.transpose(2, 0, 1), photometric="minisblack", planarconfig="separate"), BANDS, 0),
-    "npy": (npy(RGB), RGB, 0),
-    "bands-first npy": (npy(BANDS.transpose(2, 0, 1)), BANDS, 0),
-    "double npy": (npy(FLOAT[..., 0].astype(float)), FLOAT, 0),
-}
-
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_file_gives_its_pixels_at_their_depth(kind):
     content, expected, error = KINDS[kind]
     image = decode(content)
     assert (image.shape, image.dtype) == (expected.shape, expected.dtype)
-    assert np.abs(image.astype(float) - expected).max() <= error
+    np.testing.assert_allclose(image.astype(float), expected, rtol=0, atol=error)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_images_come_upright(kind, orientation):
     content = pillow(RGB, kind, exif=exif(orientation))
@@ -112,7 +36,9 @@ def test_images_come_upright(kind, orientation):
     np.testing.assert_allclose(decode(content).astype(int), expected, atol=2)
 
 
-@pytest.mark.parametrize("kind", ["jpeg", "progressive jpeg", "png", "webp", "bmp", "13-band tiff", "npy"])
+@pytest.mark.parametrize(
+    "kind", ["jpeg", "progressive jpeg", "png", "webp", "bmp", "13-band tiff", "npy", "dicom", "heic"]
+)
 def test_a_cut_file_is_unreadable(kind):
     content = KINDS[kind][0]
     for length in (0, 10, len(content) * 3 // 4):
@@ -171,3 +97,11 @@ def test_no_missing_value_reaches_the_model_or_the_scale(tmp_path):
     image = PixelFormat(3, stats.value_range).convert(source.read(0))
     assert (image[0, :3] == 0).all()
     np.testing.assert_allclose(image[1:, :, 0], X[1:] / 31, atol=1e-5)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_heic_and_the_tiffs_that_libtiff_decodes_come_upright(orientation):
+    turned = decode(pillow(RGB, "PNG", exif=exif(orientation)))
+    np.testing.assert_allclose(decode(heic(RGB, chroma=444, exif=exif(orientation))).astype(int), turned, atol=8)
+    turned = decode(pillow(TINTED, "PNG", exif=exif(orientation)))
+    np.testing.assert_allclose(decode(subsampled(2, 2, t274=[orientation])).astype(int), turned, atol=1)

@@ -1,0 +1,141 @@
+"""DICOM, through pydicom: the first frame, in the modality's units, and with high values bright."""
+
+import io
+import warnings
+from typing import Any
+
+import numpy as np
+
+from diptych.data.decoding.formats import MissingLibrary, Unreadable, as_pixels, check_size, stretch_to_8_bits
+from diptych.data.decoding.jpeg import check_embedded
+from diptych.data.decoding.readings import interpreted
+from diptych.data.decoding.stacks import FIRST_FRAME
+
+PACKAGES = "pydicom pyjpegls pylibjpeg pylibjpeg-openjpeg"
+_NO_WINDOW = "DICOM's display window is not applied. --pixel_range sets one, in the rescaled units"
+
+
+def decode_dicom(data: bytes) -> np.ndarray:
+    try:
+        import pydicom
+        import pydicom.pixels  # from version 3 on
+    except ImportError:
+        raise MissingLibrary("DICOM", f"--upgrade {PACKAGES}") from None
+
+    with warnings.catch_warnings(action="ignore"):
+        dataset = pydicom.dcmread(io.BytesIO(data), force=True)  # old files have no preamble
+        stored, photometric = _first_frame(dataset, len(data))
+        if photometric == "PALETTE COLOR":
+            image_hwc = _apply_palette(stored, dataset)
+        elif stored.ndim == 2:
+            image_hwc = _to_grey(stored, dataset)
+        else:
+            image_hwc = as_pixels(stored)
+        if "WindowCenter" in dataset and image_hwc.dtype != np.uint8:
+            image_hwc = interpreted(image_hwc, _NO_WINDOW)
+        return interpreted(image_hwc, FIRST_FRAME) if int(dataset.get("NumberOfFrames") or 1) > 1 else image_hwc
+
+
+def _first_frame(dataset: Any, file_size: int) -> tuple[np.ndarray, str]:
+    """The stored values, with YCbCr turned into RGB, and what they stand for."""
+    from pydicom import uid
+    from pydicom.encaps import get_frame
+    from pydicom.pixels import as_pixel_options
+
+    has_pixels = any(name in dataset for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData"))
+    if not has_pixels or "Rows" not in dataset:
+        raise Unreadable("a DICOM file without pixels: a report or a plan, or a file that is cut short")
+    height, width = dataset.Rows, dataset.Columns
+    check_size(height, width, dataset.SamplesPerPixel, sample_bytes=dataset.BitsAllocated // 8, file_size=file_size)
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        is_implicit, is_little_endian = dataset.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if is_little_endian else uid.ExplicitVRBigEndian
+        dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if is_implicit else explicit
+    syntax = dataset.file_meta.TransferSyntaxUID
+    decoder = _find_decoder(syntax, dataset.get("BitsStored", 8))
+    options = as_pixel_options(dataset)
+    if syntax.is_encapsulated:
+        layout = {name: options.get(name) for name in ("number_of_frames", "extended_offsets")}
+        check_embedded(get_frame(dataset.PixelData, 0, **layout), height, width)
+    stored, properties = decoder.as_array(dataset, index=0, **options)
+    return stored, properties["photometric_interpretation"]
+
+
+def _find_decoder(syntax: Any, bits: int) -> Any:
+    from pydicom import uid
+    from pydicom.pixels import get_decoder
+    from pydicom.pixels.decoders.base import Decoder
+
+    if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1) or (syntax == uid.JPEGExtended12Bit and bits > 8):
+        decoder = Decoder(syntax)  # our own instance, so that pydicom's stay as they are
+        decoder.add_plugin("imagecodecs", (__name__, "_decode_jpeg_frame"))
+        return decoder
+    try:
+        decoder = get_decoder(syntax)
+    except NotImplementedError:
+        raise Unreadable(f"DICOM stored as '{syntax.name}' is not supported; convert it to PNG or TIFF") from None
+    if not decoder.is_available:
+        raise MissingLibrary(f"DICOM stored as '{syntax.name}'", PACKAGES)
+    return decoder
+
+
+def is_available(syntax: str) -> bool:
+    """With the next function, this module is a decoding plugin for pydicom."""
+    return True
+
+
+def _decode_jpeg_frame(stream: bytes, runner: Any) -> bytes:
+    """Lossless and 12-bit JPEG. Of pydicom's own plugins, the only one that reads both is under the GPL."""
+    import imagecodecs
+
+    space = "RGB" if runner.samples_per_pixel == 3 else None  # the same in and out: pydicom converts the colours
+    try:
+        frame = imagecodecs.jpeg8_decode(stream, colorspace=space, outcolorspace=space)
+    except imagecodecs.Jpeg8Error:
+        frame = imagecodecs.jpegsof3_decode(stream)  # it accepts the odd Huffman tables of some scanners
+    runner.set_option("bits_allocated", 8 * frame.itemsize)
+    runner.set_option("planar_configuration", 0)
+    return frame.tobytes()
+
+
+def _apply_palette(indexes_hw: np.ndarray, dataset: Any) -> np.ndarray:
+    from pydicom.pixels import apply_color_lut
+
+    colours_n3 = apply_color_lut(np.arange(2 ** (8 * min(indexes_hw.itemsize, 2))), dataset)[:, :3]
+    return (colours_n3 >> (8 if colours_n3.max() > 255 else 0)).astype(np.uint8)[indexes_hw]
+
+
+def _to_grey(stored_hw: np.ndarray, dataset: Any) -> np.ndarray:
+    from pydicom.pixels import apply_modality_lut
+
+    bits = dataset.get("BitsStored") or dataset.BitsAllocated
+    if stored_hw.dtype == np.uint8 and bits < 8:
+        stored_hw, bits = stretch_to_8_bits(stored_hw, bits), 8
+    # The least and the greatest value that the file could hold.
+    ends = {"u": [0, 2**bits - 1], "i": [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1], "f": [0, 1]}[stored_hw.dtype.kind]
+    values_hw, rescale = stored_hw, _find_rescale(dataset)
+    if rescale is not None:
+        values_hw = apply_modality_lut(stored_hw, rescale).astype(np.float32)
+        ends = apply_modality_lut(np.array(ends), rescale).tolist()
+    if dataset.PhotometricInterpretation == "MONOCHROME1":
+        values_hw = sum(ends) - values_hw
+    if (padding := dataset.get("PixelPaddingValue")) is not None and values_hw.dtype != np.uint8:
+        # Writers often store a signed value in an unsigned tag.
+        limits = np.array([padding, dataset.get("PixelPaddingRangeLimit", padding)]).astype(stored_hw.dtype)
+        if (outside_hw := (stored_hw >= limits.min()) & (stored_hw <= limits.max())).any():
+            values_hw = np.where(outside_hw, np.float32("nan"), values_hw)
+    return as_pixels(values_hw[..., None])
+
+
+def _find_rescale(dataset: Any) -> Any:
+    """The part of the file that maps stored values to units, or None. Files of many frames keep it in a group."""
+    places = [dataset]
+    for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
+        for group in (dataset.get(name) or [])[:1]:
+            places += group.get("PixelValueTransformationSequence") or []
+    for place in reversed(places):
+        slope, intercept = place.get("RescaleSlope"), place.get("RescaleIntercept")
+        place.RescaleSlope, place.RescaleIntercept = slope or 1, intercept or 0  # either may be absent or empty
+        if place.get("ModalityLUTSequence") or (place.RescaleSlope, place.RescaleIntercept) != (1, 0):
+            return place
+    return None
