@@ -16,6 +16,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -23,6 +24,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from diptych.configs.errors import UserError
+from diptych.data.decoding.formats import is_out_of_memory
 
 PREFETCH = 2  # jobs in flight for each worker
 _PR_SET_PDEATHSIG = 1
@@ -39,7 +41,7 @@ class Workers:
     """With a count of 0, or off Linux, the work is done in the calling process."""
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
-        self.function = function
+        self.function = partial(_explaining_out_of_memory, function)
         self.count = count if sys.platform == "linux" else 0
         self.workers: list[_Worker] = []
         self.turn: object = None  # stands for the unfinished map(), if there is one
@@ -73,6 +75,18 @@ class Workers:
     def close(self) -> None:
         self.turn = None
         _stop(self.workers, os.getpid())
+
+
+def _explaining_out_of_memory(function: Callable[[Any], Any], job: Any) -> Any:
+    try:
+        return function(job)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            "Out of memory while preparing images. Try fewer --dataloader_workers, a lower --bs or --input_size, "
+            "or a smaller copy of very large images, which `pack` makes."
+        ) from None
 
 
 def _start(function: Callable[[Any], Any]) -> _Worker:

@@ -11,16 +11,17 @@ from diptych.data.decoding.jpeg import check_embedded
 from diptych.data.decoding.readings import interpreted
 from diptych.data.decoding.stacks import FIRST_FRAME
 
-PACKAGES = "pydicom pyjpegls pylibjpeg pylibjpeg-openjpeg"
+PACKAGES = "pydicom pyjpegls"
 _NO_WINDOW = "DICOM's display window is not applied. --pixel_range sets one, in the rescaled units"
 
 
 def decode_dicom(data: bytes) -> np.ndarray:
     try:
         import pydicom
-        import pydicom.pixels  # from version 3 on
     except ImportError:
-        raise MissingLibrary("DICOM", f"--upgrade {PACKAGES}") from None
+        raise MissingLibrary("DICOM", PACKAGES) from None
+    if not hasattr(pydicom, "pixels"):
+        raise MissingLibrary("DICOM", "'pydicom>=3' pyjpegls")
 
     with warnings.catch_warnings(action="ignore"):
         dataset = pydicom.dcmread(io.BytesIO(data), force=True)  # old files have no preamble
@@ -66,9 +67,12 @@ def _find_decoder(syntax: Any, bits: int) -> Any:
     from pydicom.pixels import get_decoder
     from pydicom.pixels.decoders.base import Decoder
 
-    if syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1) or (syntax == uid.JPEGExtended12Bit and bits > 8):
+    # Of pydicom's plugins, the one for lossless and 12-bit JPEG is under the GPL, and the one for deep JPEG 2000
+    # crashes the process on a damaged file. imagecodecs reads all three.
+    is_rare_jpeg = syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1) or (syntax == uid.JPEGExtended12Bit and bits > 8)
+    if is_rare_jpeg or syntax in uid.JPEG2000TransferSyntaxes:
         decoder = Decoder(syntax)  # our own instance, so that pydicom's stay as they are
-        decoder.add_plugin("imagecodecs", (__name__, "_decode_jpeg_frame"))
+        decoder.add_plugin("imagecodecs", (__name__, "_decode_frame"))
         return decoder
     try:
         decoder = get_decoder(syntax)
@@ -84,15 +88,16 @@ def is_available(syntax: str) -> bool:
     return True
 
 
-def _decode_jpeg_frame(stream: bytes, runner: Any) -> bytes:
-    """Lossless and 12-bit JPEG. Of pydicom's own plugins, the only one that reads both is under the GPL."""
+def _decode_frame(stream: bytes, runner: Any) -> bytes:
     import imagecodecs
 
-    space = "RGB" if runner.samples_per_pixel == 3 else None  # the same in and out: pydicom converts the colours
-    try:
+    if stream.startswith(b"\xff\xd8"):
+        space = "RGB" if runner.samples_per_pixel == 3 else None  # the same in and out: pydicom converts the colours
         frame = imagecodecs.jpeg8_decode(stream, colorspace=space, outcolorspace=space)
-    except imagecodecs.Jpeg8Error:
-        frame = imagecodecs.jpegsof3_decode(stream)  # it accepts the odd Huffman tables of some scanners
+    else:
+        frame = imagecodecs.jpeg2k_decode(stream)
+        if runner.photometric_interpretation in ("YBR_ICT", "YBR_RCT"):  # part of the coding, and undone with it
+            runner.set_option("photometric_interpretation", "RGB")
     runner.set_option("bits_allocated", 8 * frame.itemsize)
     runner.set_option("planar_configuration", 0)
     return frame.tobytes()

@@ -10,7 +10,7 @@ from PIL import Image
 from diptych.data.decoding.formats import MAX_PIXELS
 
 # What matters of their messages becomes the file's reason.
-_TALKATIVE = ("tifffile", "imagecodecs", "pydicom", "pydicom.pixels.decoders.base", "pylibjpeg", "openjpeg")
+_TALKATIVE = ("tifffile", "imagecodecs", "pydicom", "pydicom.pixels.decoders.base")
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Files that declare more than they hold, missing libraries, and running out of memory."""
 
+import contextlib
 import io
 import re
 import struct
@@ -21,6 +22,7 @@ from diptych.data.decoding.decode import decode
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.pixels import measure
 from diptych.data.sources.opening import open_data
+from diptych.data.workers import Workers
 
 SIDE = 20_000  # 400 megapixels, which is under the limit for a file that really holds them
 
@@ -106,3 +108,14 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(monkeypatch):
     monkeypatch.setattr(cv2, "imdecode", exhaust_opencv)
     with pytest.raises(Unreadable, match="not enough memory"):
         decode(KINDS["png"][0])
+
+
+def exhaust_numpy(_):
+    np.zeros(2**60, np.uint8)
+
+
+@pytest.mark.parametrize("processes", [0, 1])
+@pytest.mark.parametrize("exhaust", [exhaust_opencv, exhaust_numpy])
+def test_running_out_of_memory_in_the_loader_is_one_message(exhaust, processes):
+    with contextlib.closing(Workers(exhaust, processes)) as workers, pytest.raises(UserError, match="Out of memory"):
+        list(workers.map([0]))
