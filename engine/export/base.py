@@ -22,6 +22,7 @@ class Model:
     std: list[float]
     pixel_range: tuple[float, float] | None
     method: str | None
+    features: str = "last"  # only ONNX can hold "layers"; the other formats hold the backbone
 
     @property
     def description(self) -> Description:

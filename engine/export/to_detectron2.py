@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diptych.engine.export.base import Model
+from diptych.models.backbones.names import parse_name
 
 IS_FOLDER = False
 KEEPS_HEAD = False
@@ -18,7 +19,7 @@ DEPTHS = {f"resnet{depth}": depth for depth in (18, 34, 50, 101, 152)}
 
 
 def obstacle(model: Model) -> str | None:
-    if model.architecture not in DEPTHS:
+    if model.architecture not in DEPTHS or parse_name(model.name).options:
         return f"it reads only {', '.join(DEPTHS)}"
     if model.stem != "standard" or model.channels != 3:
         return f"its ResNet has the standard stem and 3 channels, and this one a {model.stem} stem and {model.channels}"

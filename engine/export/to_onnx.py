@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
 from diptych.engine.export.base import Model
+from diptych.models.backbones.features import with_features
+from diptych.models.backbones.vit import for_one_size
 
 IS_FOLDER = False
 KEEPS_HEAD = True
@@ -21,7 +23,8 @@ FORMAT_VERSION = 1
 class _Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.encoder, self.head = model.encoder, model.head
+        self.encoder = with_features(for_one_size(model.encoder, model.size), model.features)
+        self.head = model.head
 
     def forward(self, images_bchw: Tensor) -> tuple[Tensor, ...]:
         features_bd = self.encoder(images_bchw)
@@ -59,6 +62,7 @@ def write(model: Model, path: Path) -> None:
     metadata = {
         "format_version": FORMAT_VERSION,
         "model": model.name,
+        "features": model.features,
         "input_size": model.size,
         "mean": model.mean,
         "std": model.std,

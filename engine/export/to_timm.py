@@ -11,6 +11,9 @@ from torch import Tensor
 
 from diptych.engine.export.base import Model, same_shapes
 from diptych.engine.weights.from_timm import TIMM_FOLDER_VERSION
+from diptych.models.backbones.names import parse_name, without_options
+from diptych.models.backbones.options import timm_arguments
+from diptych.models.backbones.vit import for_one_size
 
 IS_FOLDER = True
 KEEPS_HEAD = True
@@ -21,13 +24,21 @@ def obstacle(model: Model) -> str | None:
         return "it has no such architecture"
     if model.stem != "standard":
         return f"its models have no {model.stem} stem"
+    if lacking := [key for key in ("act", "stem_width") if key in parse_name(model.name).options]:
+        return f"its models have no option {lacking[0]}"
+    if "layers" in (arguments := _arguments(model)) and len(arguments["layers"]) != 4:
+        return "its ResNets have four stages"
     with torch.device("meta"):
-        theirs = timm.create_model(model.architecture, num_classes=0, **_arguments(model))
-    return None if same_shapes(model.encoder, theirs) else "its model of that name is built differently"
+        theirs = timm.create_model(model.architecture, num_classes=0, **arguments)
+    return (
+        None
+        if same_shapes(for_one_size(model.encoder, model.size), theirs)
+        else "its model of that name is built differently"
+    )
 
 
 def _arguments(model: Model) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"in_chans": model.channels}
+    arguments = {"in_chans": model.channels} | timm_arguments(parse_name(model.name).options)
     if model.group_norm:
         arguments["norm_layer"] = "groupnorm"
     if getattr(timm.get_pretrained_cfg(model.architecture), "fixed_input_size", False):
@@ -38,7 +49,7 @@ def _arguments(model: Model) -> dict[str, Any]:
 def write(model: Model, path: Path) -> None:
     arguments = _arguments(model)
     network: Any = timm.create_model(model.architecture, num_classes=len(model.classes), **arguments)
-    network.load_state_dict(model.encoder.state_dict(), strict=model.head is None)
+    network.load_state_dict(for_one_size(model.encoder, model.size).state_dict(), strict=model.head is None)
     if model.head:  # a few models have two classifiers, or a convolution as one
         for classifier in _as_tuple(network.get_classifier()):
             classifier.load_state_dict(
@@ -61,7 +72,12 @@ def write(model: Model, path: Path) -> None:
             "first_conv": network.pretrained_cfg.get("first_conv"),
             "classifier": network.pretrained_cfg.get("classifier"),
         },
-        "diptych": {"format_version": TIMM_FOLDER_VERSION, "model": model.name, "pixel_range": model.pixel_range},
+        "diptych": {
+            "format_version": TIMM_FOLDER_VERSION,
+            "model": without_options(model.name, "grid", "resize"),  # the positions are now those of this size
+            "pixel_range": model.pixel_range,
+            "features": model.features,
+        },
     }
     path.mkdir()
     state = {key: value.contiguous() for key, value in network.state_dict().items()}

@@ -10,7 +10,7 @@ from torch import nn
 from diptych.configs.errors import UserError
 from diptych.configs.schema import FIELDS
 from diptych.configs.values import convert
-from diptych.models.weights import layouts
+from diptych.models.backbones.encoders import skeleton
 from diptych.models.weights.folding import State
 
 SETTINGS = ("model", "stem", "channels", "input_size", "mean", "std", "pixel_range")
@@ -31,6 +31,7 @@ class Weights:
     head: State | None = None  # a classifier's Linear
     standardized: bool = False  # the backbone was trained with weight standardization, and is not folded
     inferred: bool = False  # `model` comes from shapes, which other architectures may share
+    checkpoint: State | None = None  # all tensors of another trainer's file, in which --model may mean another network
 
 
 def known_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,4 +46,4 @@ def check_version(path: Path, version: Any, newest: int) -> None:
 
 def skeleton_for(settings: dict[str, Any]) -> nn.Module:
     options = {name: settings[name] for name in ("channels", "stem", "input_size") if settings.get(name)}
-    return layouts.skeleton(settings["model"], **options)
+    return skeleton(settings["model"], **options)

@@ -12,6 +12,7 @@ from diptych.engine.weights.base import Weights, check_version, known_settings, 
 from diptych.models.backbones.names import parse_name, plain_name
 from diptych.models.weights import layouts
 from diptych.models.weights.folding import State
+from diptych.models.weights.matching import match_backbone
 
 log = logging.getLogger("diptych")
 
@@ -20,9 +21,10 @@ def is_own_checkpoint(content: Any) -> bool:
     return isinstance(content, dict) and "format_version" in content and isinstance(content.get("args"), dict)
 
 
-def read_own_checkpoint(path: Path, content: dict[str, Any], module: State) -> Weights:
+def read_own_checkpoint(path: Path, content: dict[str, Any]) -> Weights:
     check_version(path, content["format_version"], FORMAT_VERSION)
     settings = known_settings(content["args"])
+    module = layouts.find_tensors(content)
     is_classifier = not content["is_pretrain"]
     return Weights(
         str(path),
@@ -44,7 +46,7 @@ def settings_of_run(path: Path, backbone: State) -> dict[str, Any] | None:
     try:
         settings = known_settings(yaml.safe_load(config_file.read_bytes()))
         settings["model"] = plain_name(settings["model"])
-        layouts.match_backbone(backbone, skeleton_for(settings))
+        match_backbone(backbone, skeleton_for(settings))
     except (yaml.YAMLError, AttributeError, KeyError, UserError):
         log.warning(f"{config_file} does not describe {path.name} and is ignored.")
         return None

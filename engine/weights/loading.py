@@ -11,17 +11,18 @@ from diptych.engine.weights.base import Weights
 from diptych.models.backbones.names import plain_name
 from diptych.models.weights import layouts
 from diptych.models.weights.folding import State, fold, is_standardized, unfold
+from diptych.models.weights.matching import Match, Misfit, match_backbone, stem_key
 
 log = logging.getLogger("diptych")
 
 
-def match_weights(encoder: nn.Module, weights: Weights, model: str = "the backbone") -> layouts.Match:
+def match_weights(encoder: nn.Module, weights: Weights, model: str = "the backbone") -> Match:
     """W's backbone as this encoder needs it. The two kinds of network share key names, so the kind is converted."""
     assert weights.backbone is not None
     held = weights.settings.get("model")
     try:
-        match = layouts.match_backbone(weights.backbone, encoder)
-    except layouts.Misfit as error:
+        match = _match_network(encoder, weights.backbone, weights.checkpoint or {})
+    except Misfit as error:
         keys = ", ".join(list(weights.backbone)[:2])
         way_out = f"Its keys begin {keys}. Check --model (torchvision:NAME picks torchvision's over timm's)."
         way_out = f"It holds {held}: use --model {held}." if held else way_out
@@ -29,7 +30,7 @@ def match_weights(encoder: nn.Module, weights: Weights, model: str = "the backbo
     if weights.standardized == is_standardized(encoder):
         return match
     if weights.standardized:
-        return layouts.Match(fold(match.state), [*match.notes, "weight standardization folded in"])
+        return Match(fold(match.state), [*match.notes, "weight standardization folded in"])
     if match.adapted:  # its features have changed anyway, so it may lose its mean too
         match.state[match.adapted] -= match.state[match.adapted].mean(dim=(1, 2, 3), keepdim=True)
     if (state := unfold(match.state)) is None:
@@ -38,7 +39,20 @@ def match_weights(encoder: nn.Module, weights: Weights, model: str = "the backbo
             f"Use --model {held or plain_name(model)}."
             + (" If they were trained with weight standardization, put ws: before the path." * weights.inferred)
         )
-    return layouts.Match(state, [*match.notes, "converted for weight standardization"])
+    return Match(state, [*match.notes, "converted for weight standardization"])
+
+
+def _match_network(encoder: nn.Module, backbone: State, checkpoint: State) -> Match:
+    """Reading knows only the common families. One that it passed over is found here, by the encoder's own keys."""
+    stem = stem_key(encoder)
+    try:
+        return match_backbone(backbone, encoder)
+    except Misfit:
+        prefixes = layouts.find_networks(checkpoint, ((stem,),)) if stem and stem not in backbone else []
+        if not prefixes:
+            raise
+    match = match_backbone(layouts.network_under(prefixes[0], checkpoint), encoder)
+    return Match(match.state, [f"taken from under '{prefixes[0].rstrip('.')}'", *match.notes], match.adapted)
 
 
 def load_backbone(encoder: nn.Module, weights: Weights) -> None:

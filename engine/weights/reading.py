@@ -16,17 +16,17 @@ from diptych.engine.weights.from_transformers import (
     read_transformers_folder,
 )
 from diptych.models.backbones.names import standardized_name
-from diptych.models.weights import layouts
 
 
 def read_weights(spec: str) -> Weights:
     if spec == "random":
         return Weights("random weights")
     if spec.startswith("timm:"):
-        return download_timm(spec.removeprefix("timm:"))
-    if spec.startswith("hf:"):
-        return download_transformers(spec.removeprefix("hf:"))
-    weights = _from_path(Path(spec.removeprefix("ws:")).expanduser())
+        weights = download_timm(spec.removeprefix("timm:"))
+    elif spec.startswith("hf:"):
+        weights = download_transformers(spec.removeprefix("hf:"))
+    else:
+        weights = _from_path(Path(spec.removeprefix("ws:")).expanduser())
     if spec.startswith("ws:") and weights.inferred:
         model = "model" in weights.settings and standardized_name(weights.settings["model"])
         if not model:
@@ -53,14 +53,15 @@ def _from_path(path: Path) -> Weights:
                 "transformers' layout."
             )
         path = found
+    choice = None
+    if not path.exists() and "#" in path.name:  # FILE#PREFIX takes one of the networks in a file
+        name, _, choice = path.name.rpartition("#")
+        path = path.parent / name
     if not path.is_file():
         raise UserError(
             f"--init_weight {path} does not exist. Give a run folder, a file of weights, hf:NAME, timm:NAME or random."
         )
     content = read_file(path)
-    tensors = layouts.find_tensors(content)
-    if not tensors:
-        raise UserError(f"{path} is not a checkpoint: no tensors at its top or under {', '.join(layouts.CONTAINERS)}.")
-    if is_own_checkpoint(content):
-        return read_own_checkpoint(path, content, tensors)
-    return read_foreign_checkpoint(path, content, tensors)
+    if is_own_checkpoint(content) and choice is None:
+        return read_own_checkpoint(path, content)
+    return read_foreign_checkpoint(path, content, choice)

@@ -45,9 +45,21 @@ def _check_architecture(settings: dict[str, Any], weights: Weights) -> None:
             f"--model {model} contradicts {weights.origin}, which holds {known['model']}. "
             f"Use --model {known['model']}, or leave it out."
         )
+    if weights.inferred and "model" in known:
+        _check_heads(model, known["model"], weights.origin)
     if stem != known.get("stem", stem):
         raise UserError(
             f"--stem {stem} contradicts {weights.origin}, whose stem is {known['stem']}. Use --stem {known['stem']}."
+        )
+
+
+def _check_heads(model: str, held: str, origin: str) -> None:
+    """Weights fit a ViT with any number of heads, and give wrong features in all but one."""
+    given, stated = describe(model).heads, describe(held).heads
+    if given and stated and given != stated and "num_heads" not in parse_name(model).options:
+        raise UserError(
+            f"--model {model} has {given} attention heads, and {origin} was trained with {stated}. "
+            f"Use --model {held}, or leave it out."
         )
 
 

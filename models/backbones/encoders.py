@@ -1,5 +1,6 @@
 """Headless backbones by name."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -36,6 +37,14 @@ def get_encoder(
     else:  # a library's network may refuse this size, and a few have a width that depends on it
         encoder.feature_width = probe_width(encoder, name, channels, input_size or native_size(encoder))
     return encoder
+
+
+def skeleton(model: str, **options: Any) -> nn.Module:
+    """The encoder with names and shapes but no storage, to try weights against."""
+    with torch.random.fork_rng(devices=[]):
+        with contextlib.suppress(RuntimeError, UserError), torch.device("meta"):
+            return get_encoder(model, **options)
+        return get_encoder(model, **options)  # a few constructors compute with their tensors
 
 
 @torch.no_grad()

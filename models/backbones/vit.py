@@ -1,5 +1,6 @@
 """What timm's vision transformers need in order to compute what transformers' do."""
 
+import copy
 from typing import Any
 
 import torch
@@ -49,6 +50,17 @@ class FixedGridViT(VisionTransformer):
         else:
             tokens_bnd = torch.cat([*prefix, patches_bnd], dim=1) + positions_1nd
         return self.pos_drop(tokens_bnd)
+
+
+@torch.no_grad()
+def for_one_size(encoder: nn.Module, size: tuple[int, int]) -> nn.Module:
+    """For export: a FixedGridViT's copy whose positions are already resized. Any other encoder is returned as it is."""
+    if not isinstance(encoder, FixedGridViT):
+        return encoder
+    rows, columns = encoder.patch_embed.dynamic_feat_size(size)
+    resized = copy.deepcopy(encoder)
+    resized.set_grid(rows, columns, encoder.positions(rows, columns).contiguous())
+    return resized
 
 
 def adjust_vit(vit: Any, options: Options) -> None:

@@ -1,83 +1,114 @@
-"""Where other people's checkpoints keep their backbone, which architecture it is, and whether it fits ours."""
+"""Finds the backbone in another trainer's checkpoint by what the keys hold, wherever the trainer put it."""
 
-import contextlib
 import re
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from diptych.configs.errors import UserError
-from diptych.models.backbones.encoders import get_encoder
+from diptych.models.backbones.encoders import skeleton  # noqa: F401
 from diptych.models.weights.folding import State
 
 SPARK_PREFIX = "sparse_encoder.sp_cnn."
 CONTAINERS = ("state_dict", "module", "model", "model_state_dict")
-LAYOUTS = {
-    "encoder_q.": "MoCo v1/v2",
-    "base_encoder.": "MoCo v3",
-    SPARK_PREFIX: "SparK",
-    "backbone.": "solo-learn/lightly",
-}
-WRAPPERS = ("module", "_orig_mod")  # what DDP and torch.compile add to a key
-HEADS = ("fc", "head", "heads", "classifier")
+WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module")  # what DDP, torch.compile and FSDP add to a key
+DEEPEST_NESTING = 8
 RESNET_CHILDREN = ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4")
-RESNETS_BY_BLOCKS: dict[tuple[int, ...], tuple[str, ...]] = {
-    (2, 2, 2, 2): ("resnet18",),
-    (3, 4, 6, 3): ("resnet50", "resnet34", "resnext50_32x4d", "wide_resnet50_2"),
-    (3, 4, 23, 3): ("resnet101", "resnext101_32x8d", "wide_resnet101_2"),
-    (3, 8, 36, 3): ("resnet152",),
-}
-CONVNEXTS_BY_WIDTH = {
-    40: ("atto",),
-    48: ("femto",),
-    64: ("pico",),
-    80: ("nano",),
-    96: ("tiny", "small"),
-    128: ("base",),
-    192: ("large",),
-    256: ("xlarge",),
-}
-
-
-class Misfit(UserError):
-    """The weights are not those of this backbone."""
-
-
-@dataclass(frozen=True)
-class Match:
-    state: State  # under the encoder's keys and in its shapes
-    notes: list[str]  # every way in which it differs from the file
-    adapted: str | None = None  # the stem's key, if its channels were changed
+# Keys that mark the start of a network when they occur side by side.
+SIGNATURES = (
+    ("conv1.weight", "layer1.0.conv1.weight"),  # ResNets and the minis
+    ("conv1.weight", "conv4.weight", "bn4.weight"),  # the quick nets
+    ("0.weight", "4.0.conv1.weight"),  # a ResNet cut into an nn.Sequential
+    ("0.weight", "3.0.conv1.weight"),  # the same without its max-pool
+    ("stem.0.weight", "stages.0.blocks.0.conv_dw.weight"),  # timm's ConvNeXt
+    ("downsample_layers.0.0.weight",),  # the original ConvNeXt
+    ("patch_embed.proj.weight",),  # transformers of patches
+)
+AVERAGE_WORDS = {"k", "key", "momentum", "ema", "target", "average", "avg", "swa", "teacher"}
 
 
 def find_tensors(content: Any) -> State:
-    """The state dict in a checkpoint, without the wrappers' prefixes. Empty if there is none."""
+    """The state dict at a checkpoint's top or in a usual container, without the wrappers' prefixes; or nothing."""
     if not isinstance(content, dict):
         return {}
     for name in CONTAINERS:
         if tensors := find_tensors(content.get(name)):
             return tensors
     return {
-        ".".join(part for part in key.split(".") if part not in WRAPPERS): value.detach()
+        _unwrapped(key): value.detach()
         for key, value in content.items()
         if isinstance(key, str) and isinstance(value, Tensor)
     }
+
+
+def all_tensors(content: Any) -> State:
+    """Every tensor in nested dicts, under its path with dots and without the wrappers' prefixes."""
+    return {_unwrapped(path): tensor.detach() for path, tensor in _walk(content, "", DEEPEST_NESTING)}
+
+
+def _walk(content: Any, path: str, levels: int) -> Iterator[tuple[str, Tensor]]:
+    if not isinstance(content, dict) or not levels:
+        return
+    for key, value in content.items():
+        if isinstance(key, str) and isinstance(value, Tensor):
+            yield path + key, value
+        elif isinstance(key, str):
+            yield from _walk(value, f"{path}{key}.", levels - 1)
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPERS)
 
 
 def under(prefix: str, state: State) -> State:
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
 
 
-def find_backbone(state: State) -> tuple[State, str]:
-    """The backbone's tensors, and the name of the layout that held them."""
-    for prefix, layout in LAYOUTS.items():
-        if backbone := under(prefix, state):
-            return _name_children(backbone), layout
-    return _name_children(state), "bare"
+def find_networks(tensors: State, signatures: tuple[tuple[str, ...], ...] = SIGNATURES) -> list[str]:
+    """The prefix of each network in `tensors`, with the one that its trainer hands on first."""
+    found = []
+    for key in tensors:
+        for first, *others in signatures:
+            prefix = key.removesuffix(first)
+            if f".{key}".endswith(f".{first}") and all(prefix + other in tensors for other in others):
+                found.append(prefix)
+    outermost = [prefix for prefix in dict.fromkeys(found) if not any(_is_part(prefix, other) for other in found)]
+    has_student = any("student" in _words(prefix) for prefix in outermost)
+    return sorted(outermost, key=lambda prefix: _rank(prefix, has_student))
+
+
+def _is_part(prefix: str, of: str) -> bool:
+    """A network inside one of another's layers, like a hybrid ViT's ResNet."""
+    return prefix != of and prefix.startswith(of) and bool(re.match(r"patch_embed|\w+\.\d", prefix.removeprefix(of)))
+
+
+def _rank(prefix: str, has_student: bool) -> tuple[int, int]:
+    """DINO's family hands on the teacher. The others hand on what was trained, and not its moving average."""
+    words = _words(prefix)
+    if has_student and "teacher" in words:
+        role = 0
+    elif words & AVERAGE_WORDS:
+        role = 3
+    else:
+        role = 2 if "student" in words else 1
+    container = prefix.partition(".")[0]
+    return role, CONTAINERS.index(container) if container in CONTAINERS else len(CONTAINERS)
+
+
+def _words(prefix: str) -> set[str]:
+    return set(re.split(r"[._]", prefix.lower()))
+
+
+def network_under(prefix: str, tensors: State) -> State:
+    """The network's tensors, under the keys that it has when it stands alone."""
+    return _join_chunks(_name_children(under(prefix, tensors)))
+
+
+def _join_chunks(state: State) -> State:
+    """DINOv2 groups its blocks for sharding, as `blocks.CHUNK.N`, where N counts through all chunks."""
+    if "cls_token" not in state:
+        return state
+    return {re.sub(r"^blocks\.\d+\.(\d+)\.", r"blocks.\1.", key): value for key, value in state.items()}
 
 
 def _name_children(state: State) -> State:
@@ -87,107 +118,3 @@ def _name_children(state: State) -> State:
         return state
     names = dict(zip(sorted(numbers, key=int), RESNET_CHILDREN))
     return {re.sub(r"^\d+", lambda number: names[number[0]], key): value for key, value in state.items()}
-
-
-def infer_architecture(state: State) -> dict[str, Any]:
-    """`model`, `stem` and `channels`, as far as the shapes tell. They cannot tell a transformer's number of heads."""
-    stem_keys = ("conv1.weight", "stem.0.weight", "downsample_layers.0.0.weight", "patch_embed.proj.weight")
-    first = next((state[key] for key in stem_keys if key in state), None)
-    if first is None or first.ndim != 4:
-        return {}
-    for model, stem in _candidates(state, first):
-        try:
-            match_backbone(state, skeleton(model, channels=first.shape[1], stem=stem or "standard"))
-        except UserError:
-            continue
-        return {"model": model, "channels": first.shape[1]} | ({"stem": stem} if stem else {})
-    return {"channels": first.shape[1]}
-
-
-def _candidates(state: State, first: Tensor) -> Iterator[tuple[str, str | None]]:
-    if "conv1.weight" not in state:
-        family = "convnextv2" if any(".grn." in key for key in state) else "convnext"
-        yield from ((f"{family}_{size}", "standard") for size in CONVNEXTS_BY_WIDTH.get(len(first), ()))
-        return
-    blocks = tuple(len({key.partition(".")[0] for key in under(f"layer{n}.", state)}) for n in (1, 2, 3, 4))
-    if not blocks[0]:
-        yield f"quick{len(first)}", "standard"
-    elif not blocks[3]:
-        yield f"mini{len(first)}", None  # its two stems differ only in their stride
-    suffix = "" if "bn1.running_var" in state else "_gn"
-    for name in RESNETS_BY_BLOCKS.get(blocks, ()):
-        yield name + suffix, "small" if first.shape[-1] == 3 else "standard"
-
-
-def skeleton(model: str, **options: Any) -> nn.Module:
-    """The encoder with names and shapes but no storage, to try weights against."""
-    with torch.random.fork_rng(devices=[]):
-        with contextlib.suppress(RuntimeError, UserError), torch.device("meta"):
-            return get_encoder(model, **options)
-        return get_encoder(model, **options)  # a few constructors compute with their tensors
-
-
-def match_backbone(state: State, encoder: nn.Module) -> Match:
-    """Fits `state` to the encoder, or raises Misfit: no layer is ever left random, or dropped, in silence."""
-    wanted, notes = encoder.state_dict(), list[str]()
-    if any(key not in state or state[key].shape != value.shape for key, value in wanted.items()):
-        state = _translate(state, encoder, notes)
-    state = dict(state)
-
-    stem = next((key for key, value in wanted.items() if value.ndim == 4 and key.endswith("weight")), "")
-    adapted = stem if stem in state and _differs_in_channels(state[stem], wanted[stem]) else None
-    if adapted:
-        have, want = state[stem].shape[1], wanted[stem].shape[1]
-        state[stem] = _adapt_stem(state[stem], want)
-        notes.append(f"{stem} adapted from {have} to {want} channels")
-
-    absent = [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]
-    if absent == ["head.norm.weight", "head.norm.bias"]:  # masked pretraining of a ConvNeXt never pools
-        state |= {absent[0]: torch.ones(wanted[absent[0]].shape), absent[1]: torch.zeros(wanted[absent[1]].shape)}
-        notes.append("no final norm in the file, so head.norm has gain 1 and bias 0")
-    elif absent:
-        raise Misfit(f"{len(absent)} of its {len(wanted)} tensors are missing ({_some(absent)})")
-    if wrong := [key for key in wanted if key in state and state[key].shape != wanted[key].shape]:
-        key = wrong[0]
-        raise Misfit(f"{key} has shape {list(state[key].shape)} where {list(wanted[key].shape)} is needed")
-
-    # resnet34's weights cover resnet18, and BatchNorm's cover GroupNorm: only the leftovers give that away.
-    parts = {key.partition(".")[0] for key in wanted}.difference(HEADS)
-    unused = [key for key in state if key not in wanted]
-    if surplus := [key for key in unused if key.partition(".")[0] in parts]:
-        raise Misfit(f"it has no place for {len(surplus)} tensors of the file's backbone ({_some(surplus)})")
-    if unused:
-        notes.append(f"not used: {_some(sorted({key.partition('.')[0] for key in unused}))}")
-    return Match({key: state.get(key, torch.tensor(0)) for key in wanted}, notes, adapted)
-
-
-def _translate(state: State, encoder: nn.Module, notes: list[str]) -> State:
-    """timm's own conversion for this family: the original ConvNeXt keys, a ViT's positions at another size."""
-    convert = getattr(sys.modules[type(encoder).__module__], "checkpoint_filter_fn", None)
-    if convert is None:
-        return state
-    try:
-        converted = convert(dict(state), encoder)
-    except (KeyError, RuntimeError, ValueError, AssertionError, IndexError):
-        return state  # another family's weights; the caller says what is missing
-    if converted.keys() != state.keys():
-        notes.append("keys renamed to timm's")
-    notes.extend(f"{key} resized" for key in state if key in converted and converted[key].shape != state[key].shape)
-    return converted
-
-
-def _differs_in_channels(have: Tensor, want: Tensor) -> bool:
-    return have.shape[2:] == want.shape[2:] and have.shape[0] == want.shape[0] and have.shape[1] != want.shape[1]
-
-
-def _adapt_stem(weight_oihw: Tensor, channels: int) -> Tensor:
-    """Sums the filters' channels for grey, else repeats them in turn, scaled to keep the response's size."""
-    if channels == 1:
-        return weight_oihw.sum(dim=1, keepdim=True)
-    have = weight_oihw.shape[1]
-    return weight_oihw[:, torch.arange(channels) % have] * (have / channels)
-
-
-def _some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")

@@ -97,7 +97,7 @@ def test_timm_gives_the_features_the_classes_and_the_preprocessing(classifier, e
     np.testing.assert_allclose(names["transform"](Image.fromarray(pixels)).permute(1, 2, 0), expected, atol=1e-5)
 
     again, config = opened(out)
-    assert {key: getattr(config, key) for key in RUN} == RUN and read_weights(str(out)).classes == CLASSES
+    assert {key: config[key] for key in RUN} == RUN and read_weights(str(out)).classes == CLASSES
     assert difference(again(pictures()), encoder(pictures())) < 1e-4
 
 

@@ -10,6 +10,8 @@ import transformers
 from test_weights import opened
 
 from diptych.configs.errors import UserError
+from diptych.engine.export import to_onnx, to_timm
+from diptych.engine.export.base import Model
 from diptych.engine.weights import DownloadFailed, read_weights
 
 VIT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 40, "patch_size": 8}
@@ -120,3 +122,37 @@ def test_without_a_network_the_cache_serves_and_the_rest_fails_at_once(tmp_path,
         with pytest.raises(DownloadFailed, match="give that folder's path"):
             read_weights(spec)
     assert time.monotonic() - started < 10
+
+
+def exportable(folder, features="last"):
+    """At another size than the model's own, so that its positions must be resized."""
+    encoder, settings = opened(folder, input_size=(16, 24))
+    stated = {"mean": list(settings["mean"]), "std": list(settings["std"]), "size": settings["input_size"]}
+    unstated = {"head": None, "classes": [], "pixel_range": None, "method": None}
+    return Model(settings["model"], encoder, stem="standard", channels=3, features=features, **stated, **unstated)
+
+
+@pytest.mark.parametrize("kind", ["dinov2", "registers", "dinov3"])
+def test_timm_holds_the_vits_and_they_come_back(kind, tmp_path):
+    images, out = torch.randn(2, 3, 16, 24), tmp_path / "timm"
+    expected = their_features(save_model(kind, tmp_path), images)
+    model = exportable(tmp_path)
+    assert to_timm.obstacle(model) is None
+    to_timm.write(model, out)
+    torch.testing.assert_close(to_timm.outputs(model, out, images)[0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(opened(out)[0](images), expected, atol=1e-4, rtol=0)
+
+    config = json.loads((out / "config.json").read_text())
+    del config["diptych"]  # as anyone's timm folder, whose heads only its model_args tell
+    (out / "config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(opened(out)[0](images), expected, atol=1e-4, rtol=0)
+
+
+def test_onnx_holds_joined_layers(tmp_path):
+    images, out = torch.randn(3, 3, 16, 24), tmp_path / "model.onnx"
+    theirs = save_model("registers", tmp_path)
+    tokens = [theirs.layernorm(hidden) for hidden in theirs(images, output_hidden_states=True).hidden_states[1:]]
+    expected = torch.cat([vector for block in tokens for vector in (block[:, 0], block[:, 3:].mean(1))], 1)
+    model = exportable(tmp_path, "layers")
+    to_onnx.write(model, out)
+    torch.testing.assert_close(to_onnx.outputs(model, out, images)[0], expected, atol=1e-4, rtol=0)

@@ -163,7 +163,7 @@ def test_a_transformer_needs_its_name_and_takes_another_size(tmp_path, caplog):
     ("change", "flags", "message"),
     [
         (lambda s: {k: v for k, v in s.items() if "layer4.1" not in k}, {"model": "resnet18"}, "missing .layer4.1"),
-        (lambda s: prefixed("student.", s), {"model": "resnet18"}, "Its keys begin student.conv1"),
+        (lambda s: {f"my_{k}": v for k, v in s.items()}, {"model": "resnet18"}, "Its keys begin my_conv1"),
         (lambda s: s, {"model": "resnet34"}, "use --model resnet18"),
         (lambda s: s, {"model": "resnet18_gn"}, "no place for"),
         (lambda s: s | {"layer1.2.conv1.weight": torch.ones(1)}, {"model": "resnet18"}, "no place for"),

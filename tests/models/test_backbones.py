@@ -109,3 +109,18 @@ def test_only_the_last_blocks_learn(name, count, trained):
 def test_more_blocks_than_there_are_is_refused():
     with pytest.raises(UserError, match="has 3 blocks"):
         train_last_blocks(get_encoder("mini4"), 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("test_vit,heads=2", "no option 'heads'.*num_heads"),
+        ("test_vit,depth=0", "depth takes a whole number above 0"),
+        ("mini4,depth=2", "Only the ResNets and timm's ViTs"),
+        ("resnet18,layers=1-1", "same number of stages"),
+        ("test_vit,num_heads=5", "cannot build"),
+    ],
+)
+def test_bad_options_are_named(name, message):
+    with pytest.raises(UserError, match=message):
+        get_encoder(name)
