@@ -34,13 +34,13 @@ class JoinedLayers(nn.Module):
     `layer_widths` has the width of each piece, in order from the shallowest.
     """
 
-    def __init__(self, encoder: nn.Module) -> None:
+    def __init__(self, encoder: Any) -> None:
         super().__init__()
-        self.encoder: Any = encoder
-        self.description: Description = self.encoder.description
+        self.encoder = encoder
+        self.description: Description = encoder.description
         if self.description.family == "vit":
             tokens = 2 if _prefix_tokens(encoder)[0] else 1
-            token_width = getattr(encoder, "embed_dim", None) or self.encoder.hidden_dim
+            token_width = getattr(encoder, "embed_dim", None) or encoder.hidden_dim
             self.layer_widths = [token_width] * tokens * len(_vit_blocks(self.description))
         else:
             self.layer_widths = [stage.width for stage in self.description.stages]

@@ -90,7 +90,7 @@ def _group_norm(width: int, **placement: Any) -> nn.GroupNorm:
 
 def _from_timm(model: ModelName, channels: int, input_size: tuple[int, int] | None, drop_path: float) -> nn.Module:
     name = model.architecture + model.tag
-    options = {"num_classes": 0, "in_chans": channels} | timm_arguments(model.options)
+    options: dict[str, Any] = {"num_classes": 0, "in_chans": channels} | timm_arguments(model.options)
     if drop_path:
         options["drop_path_rate"] = drop_path
     if "grid" in model.options:  # such a ViT takes every size, and its weights are the same for all

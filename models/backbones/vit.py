@@ -79,7 +79,8 @@ def adjust_vit(vit: Any, options: Options) -> None:
 
 
 def _fix_grid(vit: Any, side: int, antialias: bool) -> None:
-    if type(vit) is not VisionTransformer or vit.pos_embed is None:
+    is_plain = type(vit) is VisionTransformer
+    if not is_plain or vit.pos_embed is None:
         raise UserError("The model's option grid is for plain ViTs with learned positions. Leave it out.")
     vit.__class__ = FixedGridViT  # timm's registry knows each name's arguments, but builds only its own class
     vit.antialias = antialias
