@@ -14,6 +14,9 @@ THUMBNAIL_SIDE = 32
 FREQUENCIES = 12  # along each side; finer detail does not survive resizing
 SKETCH_LENGTH = FREQUENCIES**2
 MIN_SIMILARITY = 0.93
+# In some data, such as centred product photographs, many images are that similar. So a copy must also stand out: it is
+# this many times closer than the last of the CROWD closest images, unless it is as similar as only a copy can be.
+CROWD, STANDS_OUT, SURE_SIMILARITY = 5, 4, 0.99
 ORDERINGS = 32  # each is another chance for a pair to meet
 NEIGHBOURS = 3  # compared on each side, in each ordering
 # Unrelated pictures often share their broadest shading, so a frequency counts in proportion to how fine it is.
@@ -42,16 +45,24 @@ def sketch(raw_hwc: np.ndarray) -> np.ndarray:
 
 
 def find_near_copies(queries_ns: np.ndarray, originals_ns: np.ndarray) -> list[NearCopy]:
-    """For each query that has one, its closest near-copy among the originals. Both are arrays of sketches.
-
-    Sorting by the signs of random projections puts similar sketches side by side, so only neighbours are compared.
-    """
+    """For each query that has one, its closest near-copy among the originals. Both are arrays of sketches."""
     if not len(queries_ns) or not len(originals_ns):
         return []
-    queries_ns, originals_ns = np.split(
-        _distinctive_parts(np.concatenate([queries_ns, originals_ns])), [len(queries_ns)]
-    )
-    best, partners = np.zeros(len(queries_ns), np.float32), np.zeros(len(queries_ns), np.int64)
+    vectors_ns = _distinctive_parts(np.concatenate([queries_ns, originals_ns]))
+    closest_nk, similarities_nk = _find_closest(vectors_ns[: len(queries_ns)], vectors_ns[len(queries_ns) :])
+    best, crowd = similarities_nk[:, 0].clip(max=1), similarities_nk[:, -1]
+    stands_out = (1 - best) * STANDS_OUT <= 1 - crowd
+    found = np.flatnonzero((best >= SURE_SIMILARITY) | ((best >= MIN_SIMILARITY) & stands_out)).tolist()
+    return [NearCopy(query, int(closest_nk[query, 0]), float(best[query])) for query in found]
+
+
+def _find_closest(queries_ns: np.ndarray, originals_ns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """About the CROWD closest originals of each query, and their cosines, the closest first.
+
+    Sorting by the signs of random projections puts similar vectors side by side, so only neighbours are compared.
+    """
+    closest_nk = np.full((len(queries_ns), CROWD), -1)
+    similarities_nk = np.zeros(closest_nk.shape, np.float32)
     rng = np.random.default_rng(0)
     for _ in range(ORDERINGS):
         directions_sb = rng.standard_normal((SKETCH_LENGTH, 32), np.float32)
@@ -61,10 +72,13 @@ def find_near_copies(queries_ns: np.ndarray, originals_ns: np.ndarray) -> list[N
         for offset in range(-NEIGHBOURS, NEIGHBOURS):
             candidates = order[np.clip(places + offset, 0, len(order) - 1)]
             similarities = np.einsum("ns,ns->n", queries_ns, originals_ns[candidates])
-            closer = similarities > best
-            best[closer], partners[closer] = similarities[closer], candidates[closer]
-    found = np.flatnonzero(best >= MIN_SIMILARITY).tolist()
-    return [NearCopy(query, int(partners[query]), min(1.0, float(best[query]))) for query in found]
+            farthest = similarities_nk.argmin(axis=1)
+            is_new = (closest_nk != candidates[:, None]).all(axis=1)
+            rows = np.flatnonzero(is_new & (similarities > similarities_nk.min(axis=1)))
+            closest_nk[rows, farthest[rows]] = candidates[rows]
+            similarities_nk[rows, farthest[rows]] = similarities[rows]
+    ranks_nk = np.argsort(-similarities_nk, axis=1)
+    return np.take_along_axis(closest_nk, ranks_nk, 1), np.take_along_axis(similarities_nk, ranks_nk, 1)
 
 
 def _distinctive_parts(sketches_ns: np.ndarray) -> np.ndarray:

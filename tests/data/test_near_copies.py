@@ -47,6 +47,12 @@ def test_a_shared_frame_and_blank_images_make_no_copies():
     assert pairs(queries, originals) == []
 
 
+def test_a_crowd_of_look_alikes_makes_no_copies_and_hides_none():
+    [shape] = pictures(1, 2)
+    alike = [cv2.addWeighted(shape, 1, image, 0.17, -20) for image in pictures(24, 3)]
+    assert pairs([*alike[:4], CHANGES["halved"](alike[9])], alike[4:] + pictures(200, 0)) == [(4, 5)]
+
+
 def test_missing_values_do_not_hide_a_copy():
     images = [image.astype(np.float32) for image in pictures(3, 0)]
     holed = images[1].copy()
