@@ -40,6 +40,7 @@ TINTED = np.rint(GREY + np.array([28.04, -14.28, 0])).clip(0, 255).astype(np.uin
 PALE = RGB // 2 + 100  # Lab in 8 bits is coarse for strong colours
 LAB = np.frombuffer(Image.fromarray(PALE).convert("LAB").tobytes(), np.uint8).reshape(RGB.shape)
 TWO_COLOURS = np.where(Y[..., None] < 12, [0, 0, 250], [200, 10, 10]).astype(np.uint8)
+WIDE = (X * 400_037 + Y * 9_001)[..., None].astype("<u4")
 STACK = BANDS.transpose(2, 0, 1)
 PALETTE_TAGS = {
     f"{colour}PaletteColorLookupTable{part}": value
@@ -73,6 +74,7 @@ KINDS = {
     "16-bit ppm": (opencv(DEEP, ".ppm"), DEEP, 0),
     "16-bit pgm": (opencv(DEEP[..., :1], ".pgm"), DEEP[..., :1], 0),
     "lzw tiff": (pillow(RGB, "TIFF", compression="tiff_lzw"), RGB, 0),
+    "padded tiff": (pillow(RGB, "TIFF", "RGBX"), RGB, 0),
     "cmyk tiff": (pillow(RGB, "TIFF", "CMYK"), RGB, 0),
     "alpha tiff": (pillow(RGBA, "TIFF"), np.where(LEFT, RGB, 255), 0),
     "white-is-zero tiff": (tiff(GREY, photometric="miniswhite"), 255 - GREY, 0),
@@ -109,6 +111,8 @@ KINDS = {
         f"{bits}-bit tiff": (raw_tiff(packed(DEEP_GREY // 4, bits), bits, 1), DEEP_GREY // 4, 0)
         for bits in (10, 12, 14)
     },
+    "24-bit tiff": (raw_tiff(packed(WIDE, 24), 24, 1), WIDE.astype(np.float32), 0),
+    "little-endian 24-bit tiff": (raw_tiff(WIDE.view(np.uint8)[..., :3].tobytes(), 24, 1), WIDE.astype(np.float32), 0),
     "6-bit colour tiff": (raw_tiff(packed(RGB >> 2, 6), 6, 2, 3), RGB, 3),
     "6-bit white-is-zero tiff": (raw_tiff(packed(GREY >> 2, 6), 6, 0), 255 - GREY, 3),
     "float white-is-zero tiff": (tiff(INK[..., 0], photometric="miniswhite"), 1 - INK[..., :1], 0),

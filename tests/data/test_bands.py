@@ -24,6 +24,7 @@ def measure_files(folder, contents, **options):
     [
         (KINDS["near-infrared tiff"][0], 3, RGB),
         (KINDS["alpha tiff"][0], 4, RGBA),
+        (tiff(RGBN, photometric="rgb", extrasamples=["unspecified"]), 3, RGB),
         (pillow(RGBN, "PNG"), 4, RGBN),
         (KINDS["masked 16-bit tiff"][0], 4, MASKED),
         (KINDS["unnamed stack tiff"][0], 1, BANDS[..., :1]),
@@ -34,7 +35,7 @@ def measure_files(folder, contents, **options):
         (ome_part(1), 2, DEEP[..., :2] * np.uint16([0, 1])),
         (npy(STACK), 32, STACK),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_the_channel_count_settles_how_a_file_is_read(content, channels, expected):
     np.testing.assert_array_equal(reading_for(decode(content), channels), expected, strict=True)
@@ -91,6 +92,11 @@ def test_one_odd_stack_does_not_cost_the_others_their_bands(tmp_path):
 @pytest.mark.parametrize("shape", [(40, 16, 16), (16, 16, 40)])
 def test_an_unnamed_axis_may_be_longer_than_the_sides_of_a_square_image(shape):
     assert decode(tiff(np.ones(shape, np.uint16))).shape == decode(npy(np.ones(shape))).shape == (16, 16, 40)
+
+
+def test_a_stack_that_has_lost_its_last_pages_says_so():
+    content = KINDS["hyperstack tiff"][0]
+    assert "cut short" in notes_of(decode(content[: len(content) // 2]))[0]
 
 
 def test_a_long_run_of_pages_is_not_taken_as_bands():

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
-from image_files import DEEP, RGB, dicom, heic, ome_part, pillow, raw_tiff
+from image_files import DEEP, RGB, dicom, heic, ome_part, pages, pillow, raw_tiff
 from image_kinds import KINDS
 from PIL import Image
 from pydicom import uid
@@ -73,6 +73,14 @@ HUGE = {
 def test_a_tiny_file_that_declares_a_huge_size_is_refused_from_its_header(kind):
     with pytest.raises(Unreadable, match=r"declares|too large"):
         decode(HUGE[kind])
+
+
+def test_a_long_loop_of_pages_is_refused():
+    content = pages([RGB[:2, :2]] * 120, metadata=None)
+    with tifffile.TiffFile(io.BytesIO(content)) as file:
+        looped = patched(content, file.pages.next_page_offset, "<I", file.pages[110].offset)
+    with pytest.raises(Unreadable, match="loop"):
+        decode(looped)
 
 
 def test_a_large_blank_mask_is_still_read():

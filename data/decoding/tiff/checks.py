@@ -1,9 +1,10 @@
 """Refusing a TIFF from its tags, before any memory is taken for its pixels."""
 
 import math
+import os
 import re
 import warnings
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import tifffile
 
@@ -15,7 +16,32 @@ MAX_PLANES = 1_000_000  # that OME metadata may declare; tifffile makes a list o
 JPEG_2000_COMPRESSIONS = (33003, 33004, 33005, 34712)
 
 
+def check_chain(file: BinaryIO) -> bool:
+    """Whether the chain of pages ends within the file. tifffile would follow a long loop for ever."""
+    file_size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    head = file.read(4)
+    order: Literal["little", "big"] = "little" if head.startswith(b"II") else "big"
+    count_bytes, tag_bytes, offset_bytes = (8, 20, 8) if b"+" in head else (2, 12, 4)  # BigTIFF, or classic
+
+    def number_at(place: int, size: int) -> int:
+        file.seek(min(place, file_size))
+        return int.from_bytes(file.read(size), order)
+
+    seen, offset = set(), number_at(offset_bytes, offset_bytes)
+    while 0 < offset < file_size:
+        if offset in seen:
+            if len(seen) < 99:  # tifffile ends such a loop by itself
+                break
+            raise Unreadable("damaged TIFF: its pages form a loop")
+        seen.add(offset)
+        offset = number_at(offset + count_bytes + tag_bytes * number_at(offset, count_bytes), offset_bytes)
+    file.seek(0)
+    return offset < file_size
+
+
 def check_tiff(file: BinaryIO) -> None:
+    check_chain(file)
     with warnings.catch_warnings(action="ignore"), tifffile.TiffFile(file, name="image.tif") as tiff:
         check_page(tiff.pages.first)
 
@@ -26,7 +52,10 @@ def segment_size(page: Any) -> tuple[int, int]:
 
 def check_page(page: Any) -> None:
     if page.dtype is None or page.dtype.kind not in "biuf":
-        raise Unreadable(f"TIFF samples of type {page.dtype} are not supported")
+        kind = (
+            f"{page.bitspersample} bits in format {page.sampleformat}" if page.dtype is None else f"type {page.dtype}"
+        )
+        raise Unreadable(f"TIFF samples of {kind} are not supported; convert them to 16 bits or to floats")
     limits = {"sample_bytes": page.dtype.itemsize, "file_size": page.parent.filehandle.size}
     check_size(page.imagelength, page.imagewidth, page.samplesperpixel, **limits)
     check_bytes(page.nbytes, limits["file_size"], f"a volume of shape {page.shape}")

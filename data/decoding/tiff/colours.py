@@ -16,26 +16,33 @@ _LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB)
 _COLOUR_SAMPLES = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.YCBCR: 3, PHOTOMETRIC.SEPARATED: 4} | dict.fromkeys(_LAB, 3)
 _PHOTOMETRIC, _INK_SET, _PHOTOSHOP, _GEO_KEYS, _GDAL_NODATA = 262, 332, 34377, 34735, 42113
 _PAINT_PROGRAMS = re.compile(r"photoshop|gimp|magick|paint|krita|affinity|pixelmator", re.IGNORECASE)
+_ONLY_RGB = "the bands beyond red, green and blue are left out. To keep them, give the number of all as --channels"
 _MOSAIC = "the samples are a camera's colour mosaic, and are taken as grey. Develop the files to get their colours"
 
 
 def interpret(samples_hwc: np.ndarray, page: Any, judged_hwc: np.ndarray | None = None) -> np.ndarray:
-    """For a part of a page, `judged_hwc` is the part that decides what alpha means, so that all parts agree."""
-    image_hwc = _stretch(samples_hwc, page)
-    bands = image_hwc.shape[2]
-    if bands != page.samplesperpixel:  # several pages, each a channel
-        return _mark_missing(_invert(image_hwc, page), page)
-    band = _find_alpha(page)
-    if band is None:
-        return _mark_missing(_to_colours(samples_hwc, page), page)
+    """For a part of a page, `judged_hwc` is the part that decides what extra bands mean, so that all parts agree."""
+    if samples_hwc.shape[2] != page.samplesperpixel:  # several pages, each a channel
+        return _mark_missing(_invert(_stretch(samples_hwc, page), page), page)
+    judged_hwc = samples_hwc if judged_hwc is None else judged_hwc
+    if (band := _find_alpha(page)) is not None:
+        return _with_alpha(samples_hwc, page, band, _stretch(judged_hwc[..., band, None], page)[..., 0])
+    image_hwc = _mark_missing(_to_colours(samples_hwc, page), page)
+    if page.photometric != PHOTOMETRIC.RGB or page.samplesperpixel <= 3:
+        return image_hwc
+    if (judged_hwc[..., 3:] == _white(page)).all():  # padding
+        return interpreted(image_hwc[..., :3].copy(), others={page.samplesperpixel: lambda: image_hwc})
+    return interpreted(image_hwc, others={3: lambda: interpreted(image_hwc[..., :3].copy(), _ONLY_RGB)})
 
-    judged_hw = _stretch(samples_hwc if judged_hwc is None else judged_hwc, page)[..., band]
+
+def _with_alpha(samples_hwc: np.ndarray, page: Any, band: int, judged_hw: np.ndarray) -> np.ndarray:
     opaque = alpha.opaque_level(judged_hw, _white(page))
     doubtful = opaque is None
     if doubtful and _is_picture(page):
         opaque = _white(page)
-    colour_hwc, alpha_hw = _to_colours(np.delete(samples_hwc, band, axis=2), page), image_hwc[..., band]
-    if colour_hwc.shape[2] != bands - 1:  # a palette or inks became RGB
+    colour_hwc = _to_colours(np.delete(samples_hwc, band, axis=2), page)
+    alpha_hw = _stretch(samples_hwc[..., band, None], page)[..., 0]
+    if colour_hwc.shape[2] != page.samplesperpixel - 1:  # a palette or inks became RGB
         band = colour_hwc.shape[2]
     if colour_hwc.dtype != alpha_hw.dtype:  # a palette or Lab gave 8 bits
         alpha_hw, opaque = np.rint(alpha_hw * (255 / (opaque or _white(page)))), 255
@@ -77,8 +84,21 @@ def _white(page: Any) -> int:
 
 def _stretch(samples_hwc: np.ndarray, page: Any) -> np.ndarray:
     """Samples of 2 to 7 bits fill the 8-bit range. One bit and mixed depths such as 5-6-5 already do."""
+    if page.bitspersample == 24 and page.dtype.kind == "u":
+        return _order_three_bytes(samples_hwc, page)
     is_shallow = samples_hwc.dtype == np.uint8 and page.bitspersample in range(2, 8)
     return stretch_to_8_bits(samples_hwc, page.bitspersample) if is_shallow else samples_hwc
+
+
+def _order_three_bytes(big_hwc: np.ndarray, page: Any) -> np.ndarray:
+    """tifffile reads 24-bit samples as big-endian. Not all writers follow the header, but the wrong order is noise."""
+    little_hwc = (big_hwc.astype(np.uint32).byteswap() >> 8).astype(np.float32)
+    stated_hwc, other_hwc = (little_hwc, big_hwc) if page.parent.byteorder == "<" else (big_hwc, little_hwc)
+
+    def roughness(image_hwc: np.ndarray) -> float:
+        return float(np.abs(np.diff(image_hwc, axis=1)).sum() / max(1, np.ptp(image_hwc)))
+
+    return other_hwc if 2 * roughness(other_hwc) < roughness(stated_hwc) else stated_hwc
 
 
 def _invert(image_hwc: np.ndarray, page: Any) -> np.ndarray:

@@ -14,7 +14,13 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 from diptych.data.decoding.formats import as_pixels, check_bytes, check_size, upright
 from diptych.data.decoding.readings import interpreted, other_readings
 from diptych.data.decoding.stacks import FIRST_FRAME, Finish, from_planes, from_unnamed_axes
-from diptych.data.decoding.tiff.checks import JPEG_2000_COMPRESSIONS, check_declared_planes, check_page, check_segments
+from diptych.data.decoding.tiff.checks import (
+    JPEG_2000_COMPRESSIONS,
+    check_chain,
+    check_declared_planes,
+    check_page,
+    check_segments,
+)
 from diptych.data.decoding.tiff.colours import JPEG_COMPRESSIONS, interpret
 
 MAX_PAGES_AS_BANDS = 16  # more pages than this, with nothing to say what they are, are a film or a volume
@@ -22,10 +28,16 @@ _ORIENTATION = 274
 _IMAGE_AXES = "YXSCE"  # tifffile's letters for rows, columns, a pixel's samples, channels and wavelengths
 _OTHER_FILES = "the OME metadata puts further channels in other files, and only this file's are read"
 _EVERY_PLANE = "all planes are taken as bands, since their number is that of --channels"
+_CUT = "the file ends before its last page, so it may be cut short and lack channels"
 _ZEROED = "the channels that the OME metadata puts in other files are left at zero, to fill --channels"
 
 
-def decode_tiff(data: bytes, every_plane: bool = False) -> np.ndarray:
+def decode_tiff(data: bytes) -> np.ndarray:
+    is_whole = check_chain(io.BytesIO(data))
+    return _decode_pages(data) if is_whole else interpreted(_decode_pages(data), _CUT)
+
+
+def _decode_pages(data: bytes, every_plane: bool = False) -> np.ndarray:
     # From a stream, tifffile opens none of the other files that OME metadata may name.
     with warnings.catch_warnings(action="ignore"), tifffile.TiffFile(io.BytesIO(data), name="image.tif") as tiff:
         series = _choose_series(tiff)
@@ -49,7 +61,7 @@ def decode_tiff(data: bytes, every_plane: bool = False) -> np.ndarray:
         planes = series.size // math.prod(_sizes_along(series, "YX"))
         if planes in (3, page.samplesperpixel, image_hwc.shape[2]) or planes in other_readings(image_hwc):
             return image_hwc
-        return interpreted(image_hwc, others={planes: partial(decode_tiff, data, every_plane=True)})
+        return interpreted(image_hwc, others={planes: partial(_decode_pages, data, every_plane=True)})
 
 
 def _choose_series(tiff: Any) -> Any:
