@@ -74,7 +74,7 @@ def _measure(name: str, stem: str) -> Description:
         width = getattr(network, "head_hidden_size", None) or getattr(network, "embed_dim", None) or network.hidden_dim
     else:
         stages, width = _trace_stages(network, family, blocks)
-        stride = stages[-1].stride if stages else _first_stride(network)
+        stride = stages[-1].stride if stages else _stated_stride(network)
     return Description(
         name=name,
         architecture=parsed.architecture,
@@ -125,7 +125,10 @@ def _heads(block: nn.Module) -> int:
     return next((heads for layer in block.modules() if isinstance(heads := getattr(layer, "num_heads", None), int)), 0)
 
 
-def _first_stride(network: nn.Module) -> int:
+def _stated_stride(network: nn.Module) -> int:
+    """For the few networks whose stages cannot be traced: timm's word, or else the stride of the first convolution."""
+    if stages := _timm_stages(network):
+        return stages[-1]["reduction"]
     return next((layer.stride[0] for layer in network.modules() if isinstance(layer, nn.Conv2d)), 1)
 
 
@@ -145,26 +148,43 @@ def _trace_stages(network: Any, family: str, blocks: list[str]) -> tuple[list[St
     def stage_at(path: str, channels_last: bool = False) -> Stage:
         channels = shapes[path][-1 if channels_last else 1]
         stride = 2 ** round(math.log2(size[0] / shapes[path][2]))  # unpadded convolutions shave a few cells off
-        return Stage(path, channels, stride, channels_last)
+        return Stage(_innermost(network, path), channels, stride, channels_last)
 
     if family == "quick":
         return [stage_at(f"bn{n}") for n in (1, 2, 3, 4)], width
     if blocks:
         last_of_each_parent = {path.rpartition(".")[0]: path for path in blocks}
         return [stage_at(path) for path in last_of_each_parent.values()], width
-    if listed := [stage for stage in _timm_stages(network) if stage["module"] in shapes]:
-        nhwc = getattr(network, "output_fmt", "") == "NHWC"
-        stages = []
-        for stage in listed:
-            shape = shapes[stage["module"]]
-            channels_last = nhwc or len(shape) == 3 or shape[1] != stage["num_chs"]
-            stages.append(Stage(stage["module"], shape[-1 if channels_last else 1], stage["reduction"], channels_last))
-        return stages, width
+    if hasattr(network, "pretrained_cfg"):
+        return _listed_stages(network, shapes), width
     # torchvision names no stages: take the last of the network's outer layers at each resolution.
     nhwc = isinstance(network, torchvision.models.SwinTransformer)
     outer = _outer_layers(network)
     maps = [stage_at(path, nhwc) for path, shape in shapes.items() if path in outer and _is_map(shape)]
     return list({stage.stride: stage for stage in maps}.values()), width
+
+
+def _listed_stages(network: Any, shapes: dict[str, torch.Size]) -> list[Stage]:
+    """The stages that timm lists, or none if the forward pass does not go through them all."""
+    listed = [stage for stage in _timm_stages(network) if stage["module"]]
+    if not all(stage["module"] in shapes for stage in listed):
+        return []
+    stages = []
+    for stage in listed:
+        shape = shapes[stage["module"]]
+        channels_last = getattr(network, "output_fmt", "") == "NHWC" or len(shape) == 3 or shape[1] != stage["num_chs"]
+        path = _innermost(network, stage["module"])
+        stages.append(Stage(path, shape[-1 if channels_last else 1], stage["reduction"], channels_last))
+    return stages
+
+
+def _innermost(network: nn.Module, path: str) -> str:
+    """A Sequential's last layer has the same output, and still runs when gradient checkpointing bypasses the list."""
+    module = network.get_submodule(path)
+    if type(module) is not nn.Sequential or not len(module):
+        return path
+    last, _ = list(module.named_children())[-1]
+    return _innermost(network, f"{path}.{last}")
 
 
 def _outer_layers(network: nn.Module) -> list[str]:
