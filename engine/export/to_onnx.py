@@ -39,10 +39,7 @@ def write(model: Model, path: Path) -> None:
     if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
         raise UserError(f"ONNX export needs {', '.join(missing)}. Install with: pip install {' '.join(PACKAGES)}")
     free = {0: "batch"}
-    if model.description.family in (
-        "resnet",
-        "mini",
-    ):  # many other networks fix the size while being traced
+    if hasattr(model.encoder, "layer1"):  # a ResNet takes any size; many other networks fix it while being traced
         free |= {2: "height", 3: "width"}
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
