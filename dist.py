@@ -4,10 +4,14 @@ import os
 
 _LAUNCHER = os.getppid()  # noted before the slow imports, during which the launcher may die
 
+import atexit
 import contextlib
+import functools
+import importlib
 import inspect
 import signal
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -18,6 +22,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as td
 from torch import Tensor, nn
+
+if __name__ == "dist":  # imported by its bare name in a checkout: give the package's module, so that there is one state
+    import checkout
+
+    checkout.register_package()
+    sys.modules["dist"] = importlib.import_module("diptych.dist")
 
 from diptych.configs.errors import UserError
 
@@ -36,7 +46,7 @@ class PeerError(Exception):
 
 
 def initialize(timeout: float = 600.0) -> None:
-    """Join the ranks that torchrun started: NCCL on GPUs, gloo on CPUs."""
+    """Join the ranks that torchrun started: NCCL on GPUs, gloo on CPUs. They stay joined until the process ends."""
     global _device, _store, _host_group, _hosts
     if torch.cuda.is_available():
         if get_local_world_size() > torch.cuda.device_count():
@@ -47,10 +57,14 @@ def initialize(timeout: float = 600.0) -> None:
         _device = torch.device("cuda", get_local_rank())
         torch.cuda.set_device(_device)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=_follow_launcher, daemon=True).start()
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or td.is_initialized():
-        return
+        _start_following_launcher()
     wait = timedelta(seconds=timeout)
+    if td.is_initialized():  # by an earlier call, or by the user's own script
+        if _host_group is None and td.get_backend() == "nccl":
+            _host_group = td.new_group(backend="gloo", timeout=wait)
+        return
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return
     store, rank, world_size = next(td.rendezvous("env://", timeout=max(wait, timedelta(seconds=60))))
     # torchrun's store outlives a restart, and gloo would meet the dead attempt's addresses in it.
     _store = td.PrefixStore(f"diptych/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -60,11 +74,17 @@ def initialize(timeout: float = 600.0) -> None:
     else:
         td.init_process_group("gloo", store=_store, rank=rank, world_size=world_size, timeout=wait)
     _hosts = gather_object(socket.gethostname())
+    atexit.register(finalize)
 
 
 def finalize() -> None:
     if td.is_initialized():
         td.destroy_process_group()
+
+
+@functools.cache
+def _start_following_launcher() -> None:
+    threading.Thread(target=_follow_launcher, daemon=True).start()
 
 
 def _follow_launcher() -> None:

@@ -1,122 +1,120 @@
-"""Diptych: self-supervised image pretraining. `torchrun main.py --exp_dir D --data_path P`, or see --help."""
+"""Diptych: self-supervised image pretraining. Run `torchrun main.py --exp_dir D --data_path P`, or see --help.
 
-if __name__ == "__main__":
+`train` below is the whole story of a run. The loop that it ends in is `engine/training/loop.py`.
+"""
+
+import sys
+
+if __name__ != "diptych.main":  # run as a script, or imported by its bare name in a checkout
     import checkout
 
-    checkout.register_package()
+    checkout.register_package()  # this folder becomes the package `diptych`
 
-from diptych import dist  # isort: skip  (first, so that it notes the launcher before the slow imports)
+if __name__ == "__main__":
+    from diptych.__main__ import launch
+
+    # It reads the flags, which needs no torch, and for a training command imports this file again and calls `run`.
+    sys.exit(launch())
 
 import contextlib
-import importlib
 import logging
-import os
-import signal
-import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from diptych.configs.arguments import parse
-from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
-from diptych.data.decoding.libraries import configured_for_decoding
+from diptych import dist
+from diptych.__main__ import main as main  # the command line as a function: main(argv) gives the exit code
+from diptych.configs.sections import DataSettings
+from diptych.configs.settings import Asked, fill
+from diptych.engine.evaluation.monitor import Monitor
+from diptych.engine.report.summary import summarise_run
 from diptych.engine.resolve import resume
-from diptych.engine.resolve import rules as fitting
+from diptych.engine.resolve.checks import check_settings
+from diptych.engine.resolve.inputs import log_pixels, pixel_format
+from diptych.engine.resolve.rules import resolve_settings, with_method_defaults
+from diptych.engine.results import Run
+from diptych.engine.run.config_file import write_config
+from diptych.engine.run.contents import is_own_config
+from diptych.engine.run.contents import run_outputs as outputs  # noqa: F401 (the command table asks for it)
 from diptych.engine.run.folder import RunFolder
 from diptych.engine.training import build
-from diptych.engine.training.loop import Trainer, is_finished
-from diptych.engine.training.monitor import Monitor
-from diptych.engine.training.run_logger import Journal
-from diptych.engine.weights import apply_settings, initialize_weight, read_weights
-from diptych.utils import hardware
-from diptych.utils.console import Console
+from diptych.engine.training.loop import Trainer
+from diptych.engine.training.run_logger import RunLogger
+from diptych.engine.training.saver import Saver
+from diptych.engine.training.tasks import get_task
+from diptych.engine.weights import initialize_weight, read_weights
+from diptych.utils.console import attached_console
 
 log = logging.getLogger("diptych")
 
 
-def train(given: dict[str, Any], folder: RunFolder, console: Console) -> int:
-    """Pretrain or finetune. Nothing is written until everything that can be refused has been checked."""
+def run(asked: Asked) -> Run:
+    """The commands `pretrain` and `finetune`. The ranks have been joined by now (`engine/process.py`)."""
+    with contextlib.closing(RunFolder(Path(asked["exp_dir"]))) as folder:
+        train(asked, folder)
+    return summarise_run(folder.path)
+
+
+def train(asked: Asked, folder: RunFolder) -> None:
+    """Start or resume a run. Nothing is written until everything that can be refused has been checked."""
     started = time.monotonic()
-    state = resume.find_checkpoint(folder, given)
-    if state:
-        config = resume.resumed_config(state, given)
-        console.set_timezone(config.timezone)
-        if is_finished(config, state["scores"]) and folder.holds(state):
+
+    # Settings and data. A new run resolves its settings from the data, and a resumed run has them in its checkpoint.
+    checkpoint = resume.find_checkpoint(folder, asked)
+    weights = None
+    if checkpoint:
+        settings = resume.resumed_settings(checkpoint, asked)
+        if checkpoint.is_finished and folder.holds(checkpoint):
             log.info(
-                f"The run in {folder.path} is finished: {state['performance_desc']}. Nothing was changed. "
+                f"The run in {folder.path} is finished: {checkpoint.performance_desc}. Nothing was changed. "
                 f"To train it further, use a new --exp_dir with --init_weight {folder.path}"
             )
-            return 0
-        if folder.claim():
-            return train(given, folder, console)
-        splits = build.open_splits(config)
-        resume.check_data(state, splits)
+            return None
+        folder.lock()
+        task = get_task(settings.run.method)
+        splits = task.open_splits(settings.data, settings.run.seed)
+        resume.check_data(checkpoint, splits.train)
+        check_settings(settings, task.model_class, len(splits.train))
     else:
-        config = fitting.with_method_defaults(given)
-        weights = dist.together(lambda: read_weights(config.init_weight or "random"))
-        splits = build.open_splits(config)
-        config = fitting.fit(config.replace(**apply_settings(vars(config), weights)), splits, started)
-    fitting.validate(config, len(splits.train))
+        task = get_task(asked.or_default("method"))
+        flags = with_method_defaults(asked)
+        weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
+        splits = task.open_splits(fill(DataSettings, flags), asked.or_default("seed"))
+        settings = resolve_settings(flags, task, weights, splits.train, started)
+    images = len(splits.train)
+    log_pixels(pixel_format(settings.inputs))
+    loader = build.build_loader(settings, splits.train, checkpoint.step if checkpoint else 0)
+    monitor = Monitor(task.scored_images(splits, settings), settings)
 
-    method = build.build_method(config, splits.train.classes)
-    if not state and weights.backbone is not None:
+    # The encoder, the method around it, and the optimizer.
+    encoder = build.build_encoder(settings, task)
+    method = build.build_method(settings, task, encoder, splits.train.classes)
+    if weights is not None and weights.backbone is not None:
         initialize_weight(method, weights)
-        method.sync_average()
-    schedule = build.build_schedule(config, len(splits.train), state)
-    loader = build.build_loader(config, splits.train, state["step"] if state else 0)
-    monitor = Monitor(config, splits, build.pixel_format(config), folder.path)
+        method.reset_ema()
+    for warning in method.warnings(images):
+        log.warning(warning)
+    stepper = build.build_stepper(settings, method, images)
 
-    if folder.claim():  # another launch saved in the meantime
-        return train(given, folder, console)
-    console.back_up_to(folder.path if dist.is_local_master() else None)
-    with contextlib.closing(Journal(config, folder, len(splits.train), state, started)) as journal:
-        trainer = Trainer(config, given, method, schedule, splits, monitor, journal, folder)
-        if state:
-            trainer.load_checkpoint(state)
-            del state
-        return trainer.run(loader)
+    # From here on the folder is written.
+    folder.lock()
+    if folder.has_changed():  # another launch saved in the meantime, so go on from there
+        return train(asked, folder)
+    if not is_own_config(asked):
+        folder.write(lambda: write_config(folder.path, settings))
+    with (
+        attached_console() as console,
+        contextlib.closing(RunLogger(folder, settings, task.name, images, checkpoint, started)) as logger,
+    ):
+        console.set_timezone(settings.logging.timezone)
+        console.back_up_to(folder.path if dist.is_local_master() else None)
+        saver = Saver(folder, asked, settings, task, splits, stepper, monitor, logger)
+        trainer = Trainer(settings, build.build_feed(settings), stepper, monitor, logger, saver)
+        if checkpoint:
+            trainer.load_checkpoint(checkpoint)
+        del checkpoint, weights  # their tensors have been copied
 
-
-def dispatch(argv: Sequence[str], console: Console) -> int:
-    try:
-        command, given = parse(argv)
-    except UserError:
-        dist.initialize()  # so that the ranks can leave it to one of them to say so
-        raise
-    flags = Config(**given)
-    dist.initialize(flags.timeout)
-    hardware.configure(flags.deterministic)
-    console.set_timezone(flags.timezone)
-    if command not in ("pretrain", "finetune"):
-        importlib.import_module(f"diptych.engine.commands.{command}").run(flags)
-        return 0
-    with contextlib.closing(RunFolder(Path(need(flags.exp_dir)))) as folder:
-        return train(given, folder, console)
-
-
-def main(argv: Sequence[str]) -> int:
-    """The exit code: 0, 2 for what the user can put right, 128 + N after signal N, otherwise 1."""
-    console = Console()
-    try:
-        with dist.naming_lost_peers(), hardware.explaining_out_of_memory(), configured_for_decoding():
-            code = dispatch(argv, console)
-            dist.barrier()  # torchrun kills the other ranks when one exits with a signal's code
-        dist.finalize()
-        return code
-    except UserError as error:
-        dist.say_once(str(error), lambda message: log.error(message))
-        return 2
-    except dist.PeerError as error:
-        log.error(str(error))
-        os._exit(1)  # an orderly exit would wait for the lost peer
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except Exception:
-        log.exception("Diptych failed. Any checkpoint is whole, and the same command continues from it.")
-        return 1
-
-
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+        # The loop.
+        logger.log_beginning(settings, images)
+        trainer.run(loader)
+        logger.log_ending()
+    return None

@@ -18,11 +18,9 @@ from pathlib import Path
 import measure
 import torch
 
-from diptych import dist
-from diptych.configs.schema import Config
+from diptych import dist, embed
 from diptych.data.loader import Batch
 from diptych.data.sources.source import Source
-from diptych.engine.commands import embed
 from diptych.engine.evaluation.evaluator import Evaluator
 from diptych.models.backbones.encoders import get_encoder
 from diptych.utils import hardware
@@ -56,7 +54,7 @@ def main() -> None:
             shutil.copyfile(file, f"{folder}/photos/{number:06}{file.suffix}")
         paths = {"data_path": f"{folder}/photos", "init_weight": f"{folder}/weights.pth", "out": f"{folder}/f.npz"}
         started = time.perf_counter()
-        embed.run(Config.from_dict(paths | {"model": args.model, "input_size": 224}))
+        embed(**paths, model=args.model, input_size=224)
         bare = sum(bare_seconds)
         own = time.perf_counter() - started - bare
     print(f"{measure.hardware()}\n{args.model} at 224 px, {args.images:,} files, with embed's scan and set-up")

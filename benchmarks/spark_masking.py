@@ -15,10 +15,9 @@ import numpy as np
 import torch
 from timm.optim import Lamb
 
-from diptych.configs.schema import Config
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.layers.norms import group_batch_norms
-from diptych.models.methods.spark.method import SparK
+from diptych.models.methods.spark.method import SparK, SparKSettings, decoder_width_for
 from diptych.utils import hardware
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -33,7 +32,8 @@ def encode_unmasked(method: SparK, tensors: list[torch.Tensor]) -> dict[str, tor
 
 def make_step(args: argparse.Namespace) -> Callable[[str], float]:
     size = (args.input_size, args.input_size)
-    method = SparK(get_encoder(args.model), Config(input_size=size))
+    encoder = get_encoder(args.model)
+    method = SparK(encoder, SparKSettings(0.6, decoder_width_for(encoder.feature_width), size, 3, False))
     group_batch_norms(method, None)
     method.to(DEVICE, memory_format=torch.channels_last)
     optimizer, rng = Lamb(method.parameters(), 1e-4), np.random.default_rng(0)

@@ -117,21 +117,27 @@ def time_bare_step(path: str, seconds: float) -> dict:
     from torch.utils.flop_counter import FlopCounterMode
 
     from diptych import dist
-    from diptych.configs.arguments import read_recipe
-    from diptych.configs.schema import Config
+    from diptych.configs.settings import Settings
+    from diptych.configs.yaml_files import read_recipe
     from diptych.engine.training import build
     from diptych.engine.training.step import Stepper
+    from diptych.engine.training.tasks import get_task
     from diptych.utils import hardware
 
     dist.initialize()
     hardware.configure()
-    config = Config(**read_recipe(path))
-    source, feed = build.open_splits(config).train, build.build_feed(config)
-    stepper, standardized = (
-        Stepper(build.build_method(config.replace(model=model), []), config, build.build_schedule(config, len(source)))
-        for model in (config.model, f"ws_{config.model}")
-    )
-    with contextlib.closing(build.build_loader(config, source)) as loader:
+    values = read_recipe(path)
+    settings = Settings.from_values(values)
+    task = get_task(settings.run.method)
+    source, feed = task.open_splits(settings.data, 0).train, build.build_feed(settings)
+
+    def stepper_for(model: str) -> Stepper:
+        changed = Settings.from_values(values | {"model": model})
+        method = build.build_method(changed, task, build.build_encoder(changed, task), [])
+        return build.build_stepper(changed, method, len(source))
+
+    stepper, standardized = stepper_for(values["model"]), stepper_for(f"ws_{values['model']}")
+    with contextlib.closing(build.build_loader(settings, source)) as loader:
         views, labels = feed(next(iter(loader)))
     with FlopCounterMode(display=False) as counter:
         stepper(1, views, labels)
@@ -144,8 +150,12 @@ def time_bare_step(path: str, seconds: float) -> dict:
     times = [(time_step(stepper), time_step(standardized))]  # the first pair does not count
     while sum(plain for plain, _ in times[1:]) < seconds:
         times.append((time_step(stepper), time_step(standardized)))
-    speed, with_ws = (config.bs / statistics.fmean(column) for column in zip(*times[1:]))
-    return {"images_per_sec": speed, "with_ws": with_ws, "flops_per_image": counter.get_total_flops() / config.bs}
+    speed, with_ws = (settings.schedule.bs / statistics.fmean(column) for column in zip(*times[1:]))
+    return {
+        "images_per_sec": speed,
+        "with_ws": with_ws,
+        "flops_per_image": counter.get_total_flops() / settings.schedule.bs,
+    }
 
 
 def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:
@@ -153,7 +163,6 @@ def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:
     import torch
     from lightly_moco import lightly_dataset
 
-    from diptych.configs.schema import Config
     from diptych.data.loader import make_loader
     from diptych.data.pixels import PixelFormat
     from diptych.data.sources.opening import open_data
@@ -169,7 +178,7 @@ def compare_views(cifar: Path, photos: Path, seconds: float, top: Path) -> None:
     ):
         for file in filter(Path.is_file, {*theirs.rglob("*"), *path.rglob("*")}):
             file.read_bytes()  # into the system's cache, so that the core is timed and not the disk
-        dataset, maker = lightly_dataset(str(theirs), size), ViewMaker.from_config(Config(), (size, size))
+        dataset, maker = lightly_dataset(str(theirs), size), ViewMaker.from_config({}, (size, size))
         batch = 8 if size > 32 else 256
         batches = iter(make_loader(open_data([path]).all, PixelFormat(3, None), maker, batch_size=batch, train=True))
 

@@ -1,4 +1,4 @@
-"""The one exception that reaches users without a traceback."""
+"""The exceptions that reach users without a traceback."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class UserError(Exception):
     """Something that the user can put right. The message names the cause and the way out."""
+
+
+class Interrupted(Exception):
+    """A signal asked a run to stop. It is raised on all ranks at the same point."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

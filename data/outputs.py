@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from diptych.configs.errors import UserError
+from diptych.configs.settings import IN_MEMORY
 from diptych.data.sources.folders import OUTPUT_MARKER
 from diptych.data.sources.opening import expand
 from diptych.data.sources.source import Source
@@ -13,7 +14,7 @@ from diptych.data.sources.source import Source
 def refuse_data_folder(out: Path, data_paths: Sequence[str]) -> None:
     """Beside a list or a shard there may be a new folder; inside a folder of images there may not."""
     real = Path(os.path.realpath(out))
-    for path in (path for pattern in data_paths for path in expand(pattern)):
+    for path in (path for pattern in data_paths if pattern != IN_MEMORY for path in expand(pattern)):
         if os.path.isdir(path):
             inside = real.is_relative_to(os.path.realpath(path))
         else:

@@ -1,7 +1,9 @@
-"""Finetuning: a method with labels, so that it shares the loop, the logs and resuming with pretraining."""
+"""What finetuning trains: a linear head on the encoder. The loop drives it by the same steps as a method."""
 
 import copy
 import math
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,28 +12,46 @@ from timm.data import Mixup
 from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
 
-from diptych.configs.schema import Config, need
-from diptych.models.methods.base import Encodings, Inputs, Method, Metrics, move_average
+from diptych.models.backbones.features import with_features
+from diptych.models.methods.base import Encodings, Inputs, Method, Metrics, update_ema
+
+
+@dataclass(frozen=True)
+class ClassifierSettings:
+    mixup: float
+    cutmix: float
+    smoothing: float
+    erase_p: float
+    ema: float
+    max_steps: int
+    features: str
 
 
 class Classifier(Method):
-    def __init__(self, encoder: nn.Module, config: Config, classes: list[str]) -> None:
+    settings_class = ClassifierSettings
+
+    def __init__(self, encoder: nn.Module, settings: ClassifierSettings, classes: list[str]) -> None:
         super().__init__()
-        self.encoder, self.classes = encoder, classes
-        self.head = nn.Linear(self.encoder.feature_width, len(classes))
+        self.encoder = encoder
+        self.classes = classes
+        self.features = settings.features
+        extractor: Any = with_features(encoder, self.features)
+        self.head = nn.Linear(extractor.feature_width, len(classes))
         nn.init.normal_(self.head.weight, std=0.01)
         nn.init.zeros_(self.head.bias)
-        self.smoothing, self.decay, self.steps = config.smoothing, config.ema, need(config.max_steps)
-        self.erase = RandomErasing(config.erase_p, mode="pixel") if config.erase_p else None
+        self.smoothing = settings.smoothing
+        self.decay = settings.ema
+        self.steps = settings.max_steps
+        self.erase = RandomErasing(settings.erase_p, mode="pixel") if settings.erase_p else None
         self.mix = None
-        if config.mixup or config.cutmix:
-            self.mix = Mixup(config.mixup, config.cutmix, label_smoothing=0.0, num_classes=len(classes))
-        self.average = copy.deepcopy(self._trained()).requires_grad_(False) if config.ema else None
+        if settings.mixup or settings.cutmix:
+            self.mix = Mixup(settings.mixup, settings.cutmix, label_smoothing=0.0, num_classes=len(classes))
+        self.average = copy.deepcopy(self._trained()).requires_grad_(False) if settings.ema else None
 
     def _trained(self) -> nn.ModuleDict:
         return nn.ModuleDict({"encoder": self.encoder, "head": self.head})
 
-    def handed_on(self) -> nn.ModuleDict:
+    def export_modules(self) -> nn.ModuleDict:
         return self.average or self._trained()
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
@@ -46,7 +66,7 @@ class Classifier(Method):
         return Inputs([mixed_bchw[:count], targets_bc[:count].to(images_bchw.dtype)])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
-        return {"logits": self.head(self.encoder(tensors[0]))}
+        return {"logits": self.head(with_features(self.encoder, self.features)(tensors[0]))}
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
         loss = F.cross_entropy(encodings["logits"], inputs.tensors[1], label_smoothing=self.smoothing)
@@ -56,9 +76,9 @@ class Classifier(Method):
         if self.average:
             step = progress * self.steps  # a short memory at first, or the starting weights would linger
             average, trained = (_numbers(network) for network in (self.average, self._trained()))
-            move_average(average, trained, min(self.decay, (1 + step) / (10 + step)), ok)
+            update_ema(average, trained, min(self.decay, (1 + step) / (10 + step)), ok)
 
-    def sync_average(self) -> None:
+    def reset_ema(self) -> None:
         if self.average:
             self.average.load_state_dict(self._trained().state_dict())
 

@@ -23,6 +23,7 @@ os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing lightly asks it
 os.environ["PYTHONPATH"] = str(ROOT / "tests")  # for the fork server's imports
 if not os.environ.get("DIPTYCH_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["OMP_NUM_THREADS"] = "1"  # also for commands called in this process: tests run side by side
 torch.set_num_threads(1)
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
@@ -81,11 +82,11 @@ class Launch:
 
 
 def _main(argv, before=None):
-    from diptych import main
+    from diptych.__main__ import main
 
     if before:
         before()
-    return main.main(argv)
+    return main(argv)
 
 
 def start_main(*args, ranks=1, before=None):
@@ -144,6 +145,29 @@ def images(tmp_path_factory):
     make_images(folder / "train", 22)
     make_images(folder / "val", 6, seed=1)
     return folder
+
+
+def resolved(**flags):
+    """A tiny run's settings, without any data to resolve them from."""
+    from diptych.configs.settings import Asked, Settings
+    from diptych.data.views.params import PRESETS
+
+    values = {"model": "ws_mini4", "stem": "standard", "features": "last", "dp": 0, "bn_group_size": 2}
+    values |= {"input_size": 16, "channels": 3, "mean": [0.5] * 3, "std": [0.25] * 3}
+    values |= {"views": "photos", "large_views": 2, "small_views": 0, "views_on": "loader", **PRESETS["photos"]}
+    values |= {"bs": 8, "ep": 1, "max_steps": 8, "wp_ep": 0, "base_lr": 0.1, "wd": 0, "opt": "adamw"}
+    values |= {"eval_every": 0, "eval_images": 5000, "log_every": 1}
+    return Settings.from_values(Asked(values | flags))
+
+
+def monitor_of(data, **flags):
+    """What scores a run on the images in this folder."""
+    from diptych.data.sources.opening import open_data
+    from diptych.engine.evaluation.monitor import Monitor
+    from diptych.engine.training.tasks import get_task
+
+    settings = resolved(**flags)
+    return Monitor(get_task(settings.run.method).scored_images(open_data([str(data)]), settings), settings)
 
 
 def rows(run, key="loss"):

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import sys
+import warnings
+from collections.abc import Iterator
 from datetime import datetime, tzinfo
 from pathlib import Path
 
@@ -14,24 +16,16 @@ from diptych.configs.errors import UserError, suggest
 
 
 class Console(logging.Handler):
-    """Also appends to the run folder's two backup files, with whatever was said before that folder existed."""
+    """Can also append to two backup files, which then get whatever was said before their folder existed."""
 
     def __init__(self) -> None:
         super().__init__()
         self.zone: tzinfo | None = None
         self.folder: Path | None = None
         self.waiting: list[tuple[str, str]] = []
-        for name in ("diptych", "py.warnings"):
-            logger = logging.getLogger(name)
-            logger.handlers, logger.propagate = [self], False
-            logger.setLevel(logging.INFO)
-        logging.captureWarnings(True)
 
     def set_timezone(self, name: str | None) -> None:
-        try:
-            self.zone = pytz.timezone(name) if name else None
-        except pytz.UnknownTimeZoneError:
-            raise UserError(f"There is no time zone '{name}'. {suggest(str(name), pytz.all_timezones)}") from None
+        self.zone = find_timezone(name)
 
     def back_up_to(self, folder: Path | None) -> None:
         self.folder = folder
@@ -50,11 +44,11 @@ class Console(logging.Handler):
         now = datetime.now().astimezone(self.zone)
         line = f"[{now:%m-%d %H:%M:%S} {record.filename}:{record.lineno}] {level}{self.format(record)}"
         file = getattr(sys, stream)
-        try:
-            tqdm.write(line.encode(file.encoding or "utf-8", "backslashreplace").decode(file.encoding or "utf-8"), file)
-            file.flush()
-        except OSError:  # a closed terminal or pipe must not end the run
-            pass
+        if file is not None:
+            encoding = getattr(file, "encoding", None) or "utf-8"
+            with contextlib.suppress(OSError, ValueError):  # a closed terminal or pipe must not end the run
+                tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), file)
+                file.flush()
         self.waiting.append((stream, line))
         self._back_up()
 
@@ -66,3 +60,38 @@ class Console(logging.Handler):
                     file.write(line + "\n")
             except OSError:  # the next checkpoint reports a full disk
                 pass
+
+
+def find_timezone(name: str | None) -> tzinfo | None:
+    try:
+        return pytz.timezone(name) if name else None
+    except pytz.UnknownTimeZoneError:
+        raise UserError(f"There is no time zone '{name}'. {suggest(str(name), pytz.all_timezones)}") from None
+
+
+@contextlib.contextmanager
+def attached_console() -> Iterator[Console]:
+    """Send Diptych's log and Python's warnings to the console. Inside another such block, it is the same console."""
+    log = logging.getLogger("diptych")
+    for handler in log.handlers:
+        if isinstance(handler, Console):
+            yield handler
+            return
+
+    def show_warning(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        log.warning(f"{filename}:{lineno}: {category.__name__}: {message}")
+
+    console = Console()
+    level = log.level
+    propagate = log.propagate
+    log.addHandler(console)
+    log.setLevel(level or logging.INFO)  # a level that the user has set stays
+    log.propagate = False
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning  # type: ignore[assignment]
+            yield console
+    finally:
+        log.removeHandler(console)
+        log.setLevel(level)
+        log.propagate = propagate

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing a file whole or not at all, and appending to one."""
 
 import contextlib
 import os
@@ -33,6 +33,26 @@ def atomic_write(path: str | Path, previous: Path | None = None) -> Iterator[Bin
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def append_text(path: Path, text: str) -> None:
+    """The text starts on a line of its own, also after one that a kill cut short."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(path, "a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            cut_short = file.read(1) not in (b"", b"\n")
+            file.write(b"\n" * cut_short + text.encode(errors="backslashreplace"))
+    except OSError as error:
+        raise write_error(path, error) from None
+
+
+def writable_folder(folder: str | Path) -> Path:
+    """The nearest folder that exists at or above `folder`. Nothing is created until there are results to write."""
+    found = next(path for path in (Path(folder).absolute(), *Path(folder).absolute().parents) if os.path.lexists(path))
+    if not found.is_dir() or not os.access(found, os.W_OK):
+        raise UserError(f"Cannot write in {folder}: {found} is not a folder that can be written. Choose another.")
+    return found
 
 
 def write_error(path: str | Path, error: OSError) -> UserError:

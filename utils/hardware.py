@@ -14,6 +14,9 @@ import torch
 from diptych import dist
 from diptych.configs.errors import UserError
 
+KEPT_BYTES = 2**30
+USUAL_KEPT_BYTES = 2**25  # the limit that glibc reaches by itself; the current one cannot be read
+
 
 def usable_cores() -> int:
     """The cores that this process may use: its affinity, within its container's quota."""
@@ -36,13 +39,31 @@ def fit_workers(device: torch.device) -> int:
     return min(16, max(1, cores - 1)) if device.type == "cuda" else min(8, cores // 4)
 
 
+@contextlib.contextmanager
+def configured(deterministic: bool = False) -> Iterator[None]:
+    """`configure`, undone on leaving."""
+    threads = torch.get_num_threads()
+    autotuning = torch.backends.cudnn.benchmark
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    configure(deterministic)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.benchmark = autotuning
+        if torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(was_deterministic, warn_only=warn_only)
+        _keep_freed_blocks(USUAL_KEPT_BYTES)
+
+
 def configure(deterministic: bool = False) -> None:
     """Threads depend on cores and ranks alone, never on workers, because their number changes a sum's rounding."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     set_by_torchrun = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ and dist.get_local_world_size() > 1
     if dist.get_device().type == "cpu":
         torch.set_num_threads(int(asked) if asked.isdecimal() and int(asked) and not set_by_torchrun else _threads())
-        _keep_freed_memory()
+        _keep_freed_blocks(KEPT_BYTES)
         return
     torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = not deterministic
@@ -56,13 +77,13 @@ def _threads() -> int:
     return max(1, min(usable_cores(), physical) // dist.get_local_world_size())
 
 
-def _keep_freed_memory() -> None:
+def _keep_freed_blocks(up_to_bytes: int) -> None:
     """glibc hands each large block back to the system, so every step would fault all its activations in again."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError, AttributeError):
             mallopt = ctypes.CDLL(None).mallopt
-            mallopt(-1, 2**30)  # M_TRIM_THRESHOLD
-            mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
+            mallopt(-1, up_to_bytes)  # M_TRIM_THRESHOLD
+            mallopt(-3, up_to_bytes)  # M_MMAP_THRESHOLD
 
 
 def has_native_bf16(device: torch.device) -> bool:

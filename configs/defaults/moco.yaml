@@ -5,3 +5,8 @@ method: moco
 temperature: 0.2
 proj_dim: 128
 proj_hidden: 512
+
+flags:
+  queue_size: {type: int, least: 1, help: the number of earlier keys that serve as negatives}
+  symmetric: {type: bool, default: false, help: both views are queries and keys}
+  eqco_alpha: {type: float, above: 0, help: make the queue act like one of this length}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from diptych.data.sources.opening import from_arrays
+from diptych.data.sources.arrays import from_arrays
 from diptych.data.sources.source import Splits
 
 

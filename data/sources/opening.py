@@ -17,12 +17,12 @@ from diptych.data.decoding.formats import SUPPORTED, suffix_of
 from diptych.data.skipped import printable
 from diptych.data.sources.cache import release_freed_memory, shared_index
 from diptych.data.sources.folders import ARCHIVE_SUFFIXES, kind_of, scan_files, scan_folder
-from diptych.data.sources.index import Index, IndexBuilder, strings
+from diptych.data.sources.index import Index, strings
 from diptych.data.sources.lists import scan_list
-from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, open_packed
+from diptych.data.sources.packed import INDEX_FILE, open_packed
 from diptych.data.sources.shards import scan_shards
 from diptych.data.sources.source import Source, Splits
-from diptych.data.sources.stores import ArrayStore, ShardStore, Store
+from diptych.data.sources.stores import ShardStore, Store
 
 log = logging.getLogger("diptych")
 
@@ -56,29 +56,6 @@ def open_data(paths: Sequence[str], *, label_column: str | None = None, group_co
     if group_column and splits.all.groups is None:
         log.warning(f"--group_column has no effect on {', '.join(map(str, paths))}, which names no groups.")
     return splits
-
-
-def from_arrays(
-    train_images_nhwc: np.ndarray,
-    train_labels: np.ndarray | None = None,
-    val_images_nhwc: np.ndarray | None = None,
-    val_labels: np.ndarray | None = None,
-    classes: Sequence[str] = (),
-) -> Splits:
-    """Images that are already in memory, as uint8, uint16, int16 or float32."""
-    builder, pixels, offset = IndexBuilder("arrays", "", PACKED_COLUMNS, quiet=True), [], 0
-    for split, images, labels in (("train", train_images_nhwc, train_labels), ("val", val_images_nhwc, val_labels)):
-        if images is None or not len(images):
-            continue
-        pixels.append(np.ascontiguousarray(images).reshape(-1).view(np.uint8))
-        size, dtype = images[0].nbytes, [np.dtype(name) for name in ArrayStore.DTYPES].index(images.dtype)
-        form = {"heights": images.shape[1], "widths": images.shape[2], "dtypes": dtype}
-        for number in range(len(images)):
-            label = None if labels is None or labels[number] < 0 else str(classes[labels[number]])
-            name = "/".join(filter(None, (split, label, f"{number:05d}")))
-            builder.add(name, size, label, split == "val", None, offsets=offset, **form)
-            offset += size
-    return _combine([ArrayStore(builder.finish(), np.concatenate(pixels))], [""], [str(name) for name in classes])
 
 
 def expand(pattern: str) -> list[str]:

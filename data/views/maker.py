@@ -15,11 +15,10 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
+from diptych.configs.sections import Size, ViewSettings
+from diptych.configs.settings import Values, fill
 from diptych.data.views import params as vp
 from diptych.data.views.params import Strengths
-
-Size = tuple[int, int]
 
 
 def normalize(images_bhwc: Tensor, mean: Iterable[float], std: Iterable[float], dtype: torch.dtype) -> Tensor:
@@ -37,7 +36,8 @@ def _affine(
 ) -> Tensor:
     """Repeated along a row, because broadcasting over an innermost axis of three does not vectorise."""
     pairs = [[1 / (white * s), -m / s] for m, s in zip(mean, std)]
-    return torch.tensor(pairs, dtype=dtype, device=device).T.repeat(1, width)
+    with torch.inference_mode(False):  # the cached tensor also serves training
+        return torch.tensor(pairs, dtype=dtype, device=device).T.repeat(1, width)
 
 
 def resize(image: np.ndarray, size: Size) -> np.ndarray:
@@ -107,20 +107,20 @@ class ViewMaker:
         self.min_side = max(math.ceil(max(size) / math.sqrt(area[0])) for size, area in crops)
 
     @classmethod
-    def from_config(cls, config: Config, size: Size) -> "ViewMaker":
-        """Settings that are still unset come from the preset, and otherwise are MoCo v2's."""
-        settings = vp.PRESETS[config.views or "photos"]
-        settings = {
-            name: value if getattr(config, name) is None else getattr(config, name) for name, value in settings.items()
-        }
-        crop = settings.pop("crop")
-        crops = [(size, crop)] * (2 if config.large_views is None else config.large_views)
-        if config.small_views:
-            height = config.small_size or size[0] // 2
-            crops += [((height, round(height * size[1] / size[0])), config.small_crop or crop)] * need(
-                config.small_views
-            )
-        return cls(crops, Strengths(**settings), config.views_on == "device", config.auto_augment)
+    def from_settings(cls, views: ViewSettings, size: Size) -> "ViewMaker":
+        crops = [(size, views.crop)] * views.large_views
+        if views.small_views:
+            height = views.small_size or size[0] // 2
+            small_size = (height, round(height * size[1] / size[0]))
+            crops += [(small_size, views.small_crop or views.crop)] * views.small_views
+        return cls(crops, fill(Strengths, vars(views)), views.views_on == "device", views.auto_augment)
+
+    @classmethod
+    def from_config(cls, flags: Values, size: Size) -> "ViewMaker":
+        """For use outside a run. The flags that are unset come from the preset, and otherwise are MoCo v2's."""
+        preset = flags.get("views", "photos")
+        defaults = {"views": preset, "large_views": 2, "small_views": 0, "views_on": "loader", **vp.PRESETS[preset]}
+        return cls.from_settings(fill(ViewSettings, {**defaults, **flags}), size)
 
     def __call__(self, images: Iterable[np.ndarray], indices: np.ndarray, seed: int, epoch: int) -> list[np.ndarray]:
         uniform_bvn = vp.uniforms(seed, epoch, np.asarray(indices), len(self.crops))

@@ -15,17 +15,25 @@ from PIL import Image
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
+from diptych.configs.sections import DataSettings, InputSettings, ViewSettings
+from diptych.configs.settings import Asked, to_plain
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.loader import make_loader, sample_images
 from diptych.data.outputs import make_output_folder, refuse_data_folder, refuse_holding_data
-from diptych.data.pixels import PixelFormat, measure, to_preview
+from diptych.data.pixels import PixelFormat, to_preview
 from diptych.data.skipped import MAX_SHARE, printable
-from diptych.data.sources.opening import open_data
+from diptych.data.sources.folders import OUTPUT_MARKER
 from diptych.data.sources.source import Source, Splits
 from diptych.data.survey import find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker
-from diptych.engine.resolve import rules as fitting
+from diptych.engine.images import open_images
+from diptych.engine.outputs import Output
+from diptych.engine.resolve.draft import Draft
+from diptych.engine.resolve.inputs import log_pixels, measure_images, pixel_format, resolve_backbone, resolve_inputs
+from diptych.engine.resolve.rules import with_method_defaults
+from diptych.engine.resolve.views import resolve_views
+from diptych.engine.results import DataCheck
+from diptych.engine.training.tasks import get_task
 from diptych.utils import hardware
 from diptych.utils.files import atomic_write, write_error
 
@@ -37,25 +45,38 @@ TIMED_SECONDS, TIMED_EPOCHS = 3.0, 10
 UNBALANCED = 10  # times as many images in the largest class as in the smallest
 
 
-def run(config: Config) -> None:
+def outputs(asked: Asked) -> list[Output]:
+    out = Path(asked["out"])
+    refuse_data_folder(out, asked["data_path"])
+    files = [Output(out / name, _is_from_a_check) for name in ("report.json", "preview.png")]
+    return [*files, Output(out / "decoded", _is_from_a_check, is_folder=True)] if asked.get("dump") else files
+
+
+def _is_from_a_check(path: Path) -> bool:
+    """A check that was cut short has left no report, but it has marked the folder if that was new."""
+    report = path.with_name("report.json")
+    if not report.exists():
+        return path.is_dir() and path.with_name(OUTPUT_MARKER).exists()
+    return {"format_version", "images", "skipped"} <= json.loads(report.read_bytes()).keys()
+
+
+def run(asked: Asked) -> DataCheck:
     if dist.get_world_size() > 1:
         raise UserError("check uses every core from one process. Start it with python, not torchrun.")
-    out = Path(need(config.out))
-    refuse_data_folder(out, config.data_path)
-    splits = open_data(config.data_path, label_column=config.label_column, group_column=config.group_column)
+    out = Path(asked["out"])
+    splits = open_images(asked.section(DataSettings))
     source = splits.all
     refuse_holding_data(out / "decoded", source)
-    workers = hardware.usable_cores() if config.dataloader_workers is None else config.dataloader_workers
+    workers = asked.get("dataloader_workers", hardware.usable_cores())
     make_output_folder(out)
 
     facts, reasons = survey(source, workers)
     if len(reasons) < len(source):
-        readable = source.subset(np.flatnonzero(facts["bands"] > 0))
-        stats = measure(readable, 0, channels=config.channels, value_range=config.pixel_range)
-        config = fitting.fit_inputs(config, stats)
-        for index in np.flatnonzero((facts["bands"] > 0) & (facts["bands"] != stats.channels)).tolist():
+        inputs, views = _resolve(asked, source.subset(np.flatnonzero(facts["bands"] > 0)))
+        pixels = pixel_format(inputs)
+        for index in np.flatnonzero((facts["bands"] > 0) & (facts["bands"] != inputs.channels)).tolist():
             try:
-                _pixel_format(config).convert(np.zeros((1, 1, facts["bands"][index]), np.uint8))
+                pixels.convert(np.zeros((1, 1, facts["bands"][index]), np.uint8))
             except Unreadable as error:
                 reasons[index] = str(error)
     good = np.setdiff1d(np.arange(len(source)), list(reasons))
@@ -63,12 +84,10 @@ def run(config: Config) -> None:
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "images": len(good)}
     if len(good):
         readable = source.subset(good)
-        report |= _describe(splits, facts, good)
-        report |= {name: config.to_dict()[name] for name in ("channels", "pixel_range", "mean", "std", "input_size")}
-        report["images_per_sec"] = _loading_speed(config, readable, workers)
-        _write(out / "preview.png", _preview(config, readable))
-        if config.dump:
-            _dump(readable, _pixel_format(config), out / "decoded", workers)
+        report |= _describe(splits, facts, good) | to_plain(vars(inputs))
+        report["images_per_sec"] = _loading_speed(asked, readable, pixels, views, workers)
+        if asked.get("dump"):
+            _dump(readable, pixels, out / "decoded", workers)
     report["skipped"] = [{"path": name, "reason": reason} for name, reason in skipped]
     _write(out / "report.json", json.dumps(report, indent=1).encode())
     if not len(good):
@@ -76,12 +95,22 @@ def run(config: Config) -> None:
         raise UserError(
             f"None of the {len(source):,} files is readable ({example}). {out / 'report.json'} has them all."
         )
+    _write(out / "preview.png", _preview(readable, inputs, views, asked.or_default("seed")))
     _tell(report, len(reasons) / len(source))
     log.info(f"Wrote {out / 'report.json'} and {out / 'preview.png'}")
+    return DataCheck(out, len(good), report)
 
 
-def _pixel_format(config: Config) -> PixelFormat:
-    return PixelFormat(need(config.channels), config.pixel_range)
+def _resolve(asked: Asked, source: Source) -> tuple[InputSettings, ViewMaker]:
+    """The input and the views that a run would choose, with the views made in the loader."""
+    method = get_task(asked.or_default("method")).model_class
+    draft = Draft({**with_method_defaults(asked), "views_on": "loader"})
+    stats = measure_images(draft, source)
+    resolve_backbone(draft)
+    inputs = resolve_inputs(draft, stats, method.size_rule(draft.backbone))
+    resolve_views(draft, stats)
+    log_pixels(pixel_format(inputs))
+    return inputs, ViewMaker.from_settings(draft.section(ViewSettings), inputs.input_size)
 
 
 def _describe(splits: Splits, facts: np.ndarray, good: np.ndarray) -> dict[str, Any]:
@@ -136,11 +165,11 @@ def _tell(report: dict[str, Any], unreadable_share: float) -> None:
         log.warning(f"{unreadable_share:.0%} of the files are unreadable. Training stops at over {MAX_SHARE:.0%}.")
 
 
-def _loading_speed(config: Config, source: Source, workers: int) -> float:
-    views, batch = ViewMaker.from_config(config, need(config.input_size)), min(len(source), config.bs or 16)
-    options: dict[str, Any] = {"batch_size": batch, "train": True, "workers": workers, "stream": config.stream}
+def _loading_speed(asked: Asked, source: Source, pixels: PixelFormat, views: ViewMaker, workers: int) -> float:
+    batch = min(len(source), asked.get("bs", 16))
+    options: dict[str, Any] = {"batch_size": batch, "train": True, "workers": workers, "stream": asked.get("stream")}
     started, count = time.perf_counter(), 0
-    with contextlib.closing(make_loader(source, _pixel_format(config), views, **options)) as loader:
+    with contextlib.closing(make_loader(source, pixels, views, **options)) as loader:
         for _ in loader:
             count, seconds = count + batch, time.perf_counter() - started
             if seconds > TIMED_SECONDS or count >= TIMED_EPOCHS * len(source):
@@ -148,13 +177,13 @@ def _loading_speed(config: Config, source: Source, workers: int) -> float:
     return round(count / seconds, 1)
 
 
-def _preview(config: Config, source: Source) -> bytes:
+def _preview(source: Source, inputs: InputSettings, maker: ViewMaker, seed: int) -> bytes:
     """A column for each image: as evaluation sees it, then its training views."""
-    size = need(config.input_size)
-    indices, images = sample_images(source, _pixel_format(config), PREVIEW_IMAGES, config.seed)
-    rows, maker = EvalTransform(size)(images), ViewMaker.from_config(config, size)
+    size = inputs.input_size
+    indices, images = sample_images(source, pixel_format(inputs), PREVIEW_IMAGES, seed)
+    rows = EvalTransform(size)(images)
     for epoch in range(PREVIEW_VIEWS):
-        rows += maker(images, indices, config.seed, epoch)
+        rows += maker(images, indices, seed, epoch)
     cell = (max(1, PREVIEW_SIDE * size[1] // size[0]), PREVIEW_SIDE)
     rows = rows[: 1 + max(PREVIEW_VIEWS, len(maker.crops))]
     sheet = Image.new("RGB", (len(images) * (cell[0] + 2), len(rows) * (cell[1] + 2)), "white")
@@ -165,18 +194,18 @@ def _preview(config: Config, source: Source) -> bytes:
     return content.getvalue()
 
 
-def _dump(source: Source, pixel_format: PixelFormat, folder: Path, workers: int) -> None:
-    for _ in for_each_image(partial(_dump_one, source, pixel_format, folder), source, workers, "Saving"):
+def _dump(source: Source, pixels: PixelFormat, folder: Path, workers: int) -> None:
+    for _ in for_each_image(partial(_dump_one, source, pixels, folder), source, workers, "Saving"):
         pass
 
 
-def _dump_one(source: Source, pixel_format: PixelFormat, folder: Path, index: int) -> None:
+def _dump_one(source: Source, pixels: PixelFormat, folder: Path, index: int) -> None:
     """A list's paths may lead anywhere; their copies stay in `folder`."""
     parts = ["__" if part == ".." else part for part in f"{source.name(index)}.png".split("/") if part]
     path = folder.joinpath(*parts)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(to_preview(pixel_format.convert(source.read(index)))).save(path, compress_level=1)
+        Image.fromarray(to_preview(pixels.convert(source.read(index)))).save(path, compress_level=1)
     except OSError as error:
         raise write_error(path, error) from None
 

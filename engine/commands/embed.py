@@ -1,48 +1,65 @@
-"""The embed command: one vector for each image, in a NumPy archive."""
+"""The embed command: one vector for each image, and the NumPy archive that holds them."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from diptych import dist
-from diptych.configs.schema import Config
-from diptych.engine.evaluation.frozen import (
-    checked_run,
-    load_frozen,
-    open_all,
-    open_weights,
-    output_file,
-    record,
-    store_features,
-    writable_folder,
-)
-from diptych.utils.files import atomic_write
+from diptych.configs.sections import DataSettings
+from diptych.configs.settings import Asked
+from diptych.engine.evaluation.evaluator import join
+from diptych.engine.evaluation.frozen import load_frozen, open_weights
+from diptych.engine.evaluation.passes import checked_run, store_features
+from diptych.engine.images import open_images
+from diptych.engine.outputs import Output
+from diptych.engine.results import Embeddings
+from diptych.engine.run import eval_results
+from diptych.utils.files import atomic_write, writable_folder
 
 log = logging.getLogger("diptych")
 
 FORMAT_VERSION = 1
+REQUIRED_ARRAYS = {"format_version", "features", "paths"}
 
 
-def run(config: Config) -> None:
-    out, weights = output_file(config, "features.npz"), open_weights(config)
-    source = open_all(config)
-    encoder, evaluator = load_frozen(config, weights, source)
-    folder = dist.on_master(lambda: writable_folder(out.parent))
-    features_nd, indices_n = store_features(checked_run(evaluator, encoder, source), folder)
-    evaluator.release(encoder)
+def outputs(asked: Asked) -> list[Output]:
+    archive = [Output(Path(asked["out"]), _is_own)] if "out" in asked else []
+    return archive + eval_results.outputs(asked)
 
-    def write() -> None:
-        arrays: dict[str, Any] = {
-            "features": features_nd,
-            "paths": np.array([source.name(index) for index in indices_n]),
-        }
-        if source.classes:
-            arrays |= {"labels": source.labels[indices_n], "classes": np.array(source.classes)}
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(out) as file:
-            np.savez(file, format_version=FORMAT_VERSION, **arrays)
 
-    dist.on_master(write)
-    record("embed", config, evaluator.finish("embed", {}), {"images": len(indices_n), "out": str(out)})
-    log.info(f"Wrote {len(indices_n):,} vectors of {features_nd.shape[1]} numbers to {out}")
+def run(asked: Asked) -> Embeddings:
+    weights = open_weights(asked["init_weight"])
+    source = open_images(asked.section(DataSettings)).all
+    network, evaluator = load_frozen(asked, weights, source, each_image_alone=True)
+    batches = checked_run(evaluator, network, source)
+    if "out" in asked:
+        folder = dist.on_master(lambda: writable_folder(Path(asked["out"]).parent))
+        features_nd, indices_n = store_features(batches, folder)
+    else:
+        results = join(batches)
+        features_nd, indices_n = results["features"].numpy(), results["indices"].numpy()
+    evaluator.release(network)
+
+    paths = [source.name(index) for index in indices_n]
+    found = Embeddings(np.asarray(features_nd), paths, source.labels[indices_n], source.classes)
+    if "out" in asked:
+        dist.on_master(lambda: _write(found, Path(asked["out"])))
+        log.info(f"Wrote {len(paths):,} vectors of {features_nd.shape[1]} numbers to {asked['out']}")
+    eval_results.record("embed", asked, evaluator.finish("embed", {}), {"images": len(paths), "out": asked.get("out")})
+    return found
+
+
+def _write(found: Embeddings, path: Path) -> None:
+    arrays: dict[str, Any] = {"features": found.features, "paths": np.array(found.paths)}
+    if found.classes:
+        arrays |= {"labels": found.labels, "classes": np.array(found.classes)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(path) as file:
+        np.savez(file, format_version=FORMAT_VERSION, **arrays)
+
+
+def _is_own(path: Path) -> bool:
+    with np.load(path) as archive:
+        return set(archive.files) - {"labels", "classes"} == REQUIRED_ARRAYS

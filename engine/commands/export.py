@@ -1,46 +1,56 @@
 """`export`: writes the encoder for another library, opens the result there, and keeps it only if the features agree."""
 
-import json
 import logging
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
+from diptych.configs.settings import Asked
+from diptych.engine.evaluation.frozen import build_backbone, resolve_frozen
 from diptych.engine.export import TARGETS
 from diptych.engine.export.base import Model
-from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights
-from diptych.engine.weights.files import belongs_to_run
+from diptych.engine.outputs import Output
+from diptych.engine.results import Export
+from diptych.engine.weights import Weights, read_weights
 from diptych.models.backbones.encoders import get_encoder
+from diptych.models.backbones.features import with_features
 from diptych.models.backbones.names import plain_name
 from diptych.models.weights.folding import plain_state_dict
 
 log = logging.getLogger("diptych")
 
 TOLERANCE = 1e-3  # rounding gives about 1e-6, folded GroupNorm about 1e-4, a misplaced layer about 1
-DEFAULT_SIZE = (224, 224)
 
 
-def run(config: Config) -> None:
-    dist.on_master(lambda: export(config))
+def outputs(asked: Asked) -> list[Output]:
+    target = TARGETS[asked["format"]]
+    out = Path(asked["out"])
+    if not target.FOLDER_FILES:
+        return [Output(out, _is_an_export)]
+    files = [Output(out / name, lambda path: target.is_own(path.parent)) for name in target.FOLDER_FILES]
+    return [Output(out, lambda folder: not any(folder.iterdir()) or target.is_own(folder), is_folder=True), *files]
 
 
-def export(config: Config) -> None:
-    if not (config.init_weight and config.format and config.out):
-        raise UserError(f"export needs --init_weight, --out and --format ({', '.join(TARGETS)}).")
-    target, out = TARGETS[config.format], Path(config.out).expanduser().resolve()
-    weights = read_weights(config.init_weight)
-    config = config.replace(**apply_settings(vars(config), weights))
-    _check_destination(out, Path(need(config.init_weight).removeprefix("ws:")).expanduser().resolve(), target.IS_FOLDER)
-    trained, model = _build(config, weights)
+def run(asked: Asked) -> Export:
+    return dist.on_master(lambda: _export(asked))
+
+
+def _is_an_export(path: Path) -> bool:
+    return any(target.is_own(path) for target in TARGETS.values() if not target.FOLDER_FILES)
+
+
+def _export(asked: Asked) -> Export:
+    target = TARGETS[asked["format"]]
+    out = Path(asked["out"]).resolve()
+    weights = read_weights(asked["init_weight"])
+    trained, model = _build(asked, weights, target.JOINS_FEATURES)
     if reason := target.obstacle(model):
         able = [name for name, other in TARGETS.items() if not other.obstacle(model)]
-        raise UserError(f"{config.format} cannot hold {model.name}: {reason}. Use --format {' or '.join(able)}.")
+        raise UserError(f"{asked['format']} cannot hold {model.name}: {reason}. Use --format {' or '.join(able)}.")
 
     images_bchw = torch.randn(3, model.channels, *model.size, generator=torch.Generator().manual_seed(0))
     try:
@@ -57,7 +67,7 @@ def export(config: Config) -> None:
             error = max(map(_relative_error, target.outputs(model, staged, images_bchw), expected))
             if not error <= TOLERANCE:
                 raise UserError(
-                    f"The {config.format} export of {model.name} differs from the encoder by {error:.1e}, "
+                    f"The {asked['format']} export of {model.name} differs from the encoder by {error:.1e}, "
                     "so it was not kept. Try another --format."
                 )
             _move(staged, out)
@@ -65,63 +75,45 @@ def export(config: Config) -> None:
         raise UserError(f"Cannot write {out}: {problem.strerror or problem}. Choose another --out.") from problem
     log.info(f"Wrote {out}. Its outputs differ from the encoder's by {error:.1e}, relative.")
     log.info(f"Input: {model.preprocessing()}")
-    log.info(f"To load it:\n\n{target.usage(model, out)}\n")
+    usage = target.usage(model, out)
+    log.info(f"To load it:\n\n{usage}\n")
+    return Export(out, error, usage)
 
 
-def _build(config: Config, weights: Weights) -> tuple[nn.Module, Model]:
+def _build(asked: Asked, weights: Weights, joins_features: bool) -> tuple[nn.Module, Model]:
     """The encoder as it was trained, to check against, and its plain twin, to export."""
-    if config.model is None:
+    if weights.backbone is None and "model" not in asked:
         raise UserError("Random weights have no architecture. Name one with --model.")
-    channels, stem, size = config.channels or 3, config.stem or "standard", config.input_size or DEFAULT_SIZE
-    options: dict[str, Any] = {"channels": channels, "stem": stem, "input_size": size}
-    torch.manual_seed(config.seed or 0)
-    trained = get_encoder(config.model, **options).eval()
-    load_backbone(trained, weights)
-    plain = get_encoder(plain_name(config.model), **options).eval()
+    backbone, inputs = resolve_frozen(asked, weights, source=None)
+    features = backbone.features
+    if features != "last" and not joins_features:
+        if weights.head:
+            raise UserError(f"This classifier reads several layers, which {asked['format']} cannot. Use --format onnx.")
+        log.warning(f"{asked['format']} gives the last layer's features alone. --format onnx keeps --features layers.")
+        features = "last"
+    trained = build_backbone(backbone, inputs, weights, asked.or_default("seed"))
+    name = plain_name(backbone.model)
+    plain = get_encoder(name, channels=inputs.channels, stem=backbone.stem, input_size=inputs.input_size).eval()
     plain.load_state_dict(plain_state_dict(trained))
     head = None
     if weights.head:
         classes, width = weights.head["weight"].shape
         head = nn.Linear(width, classes)
         head.load_state_dict(weights.head)
-    return trained, Model(
-        name=plain_name(config.model),
+    return with_features(trained, features), Model(
+        name=name,
         encoder=plain.to(memory_format=torch.contiguous_format),
+        features=features,
         head=head,
         classes=weights.classes or [],
-        stem=stem,
-        channels=channels,
-        size=size,
-        mean=_per_channel(config.mean, channels, 0.0),
-        std=_per_channel(config.std, channels, 1.0),
-        pixel_range=config.pixel_range,
+        stem=backbone.stem,
+        channels=inputs.channels,
+        size=inputs.input_size,
+        mean=list(inputs.mean),
+        std=list(inputs.std),
+        pixel_range=inputs.pixel_range,
         method=weights.method,
     )
-
-
-def _per_channel(values: tuple[float, ...] | None, channels: int, default: float) -> list[float]:
-    values = values or (default,)
-    if len(values) not in (1, channels):
-        raise UserError(f"--mean and --std need one value, or one for each of the {channels} channels.")
-    return list(values) * (channels // len(values))
-
-
-def _check_destination(out: Path, source: Path, is_folder: bool) -> None:
-    """An export may replace an earlier one, but never its own source, a run's files or someone's folder."""
-    if belongs_to_run(out) or source in (out, out / "model.safetensors") or out == source / "model.safetensors":
-        raise UserError(f"--out {out} would overwrite a run's file, or the weights being read. Choose another.")
-    if out.exists() and out.is_dir() != is_folder:
-        have, want = ("a file", "a folder") if is_folder else ("a folder", "a file")
-        raise UserError(f"--out {out} is {have}, and this format is {want}. Choose another.")
-    if out.is_dir() and any(out.iterdir()) and not _is_our_folder(out):
-        raise UserError(f"--out {out} is not empty, and is no earlier export. Choose a new folder.")
-
-
-def _is_our_folder(folder: Path) -> bool:
-    try:
-        return "diptych" in json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError, TypeError):
-        return False
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

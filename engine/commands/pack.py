@@ -12,18 +12,21 @@ import numpy as np
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
+from diptych.configs.sections import DataSettings
+from diptych.configs.settings import Asked
 from diptych.data.decoding import tiles
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.outputs import make_output_folder, refuse_data_folder
 from diptych.data.skipped import MAX_SHARE, SkipList, printable
 from diptych.data.sources.folders import OUTPUT_MARKER
-from diptych.data.sources.index import Index, IndexBuilder
-from diptych.data.sources.opening import open_data
+from diptych.data.sources.index import MAGIC, Index, IndexBuilder
 from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, PIXELS_FILE
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.stores import ArrayStore
 from diptych.data.survey import for_each_image
+from diptych.engine.images import open_images
+from diptych.engine.outputs import Output
+from diptych.engine.results import PackedCopy
 from diptych.utils import hardware
 from diptych.utils.files import PARTIAL, atomic_write
 
@@ -31,24 +34,33 @@ log = logging.getLogger("diptych")
 
 DEFAULT_SIZE = 256  # the usual short side for a 224 px model
 SKIPPED_FILE = "skipped_files.txt"
+FILES = (PIXELS_FILE, SKIPPED_FILE, INDEX_FILE)
 _DTYPES = [np.dtype(name) for name in ArrayStore.DTYPES]
 
 
-def run(config: Config) -> None:
+def outputs(asked: Asked) -> list[Output]:
+    out = Path(asked["out"])
+    refuse_data_folder(out, asked["data_path"])
+    files = [Output(out / name, lambda path: _is_own_folder(path.parent)) for name in FILES]
+    return [Output(out, _is_own_folder, is_folder=True), *files]
+
+
+def run(asked: Asked) -> PackedCopy:
     if dist.get_world_size() > 1:
         raise UserError("pack uses every core from one process. Start it with python, not torchrun.")
-    out = Path(need(config.out))
-    refuse_data_folder(out, config.data_path)
-    _refuse_occupied(out)
-    splits = open_data(config.data_path, label_column=config.label_column, group_column=config.group_column)
-    size = config.pack_size or config.tile or max(DEFAULT_SIZE, math.ceil(max(config.input_size or [0]) * 8 / 7))
-    workers = hardware.usable_cores() if config.dataloader_workers is None else config.dataloader_workers
+    out = Path(asked["out"])
+    tile = asked.get("tile")
+    splits = open_images(asked.section(DataSettings))
+    size = asked.get("pack_size") or tile or max(DEFAULT_SIZE, math.ceil(max(asked.get("input_size", [0])) * 8 / 7))
+    workers = asked.get("dataloader_workers", hardware.usable_cores())
+    log.info("Channels and range: each image keeps its own bands and depth.")
     skipped = SkipList(len(splits.all))
 
     make_output_folder(out)
     with atomic_write(out / PIXELS_FILE) as file:
-        index = _write_pixels(file, splits, size, config.tile, workers, skipped)
-    index.meta |= {"pack_size": size, "tile": config.tile}
+        index = _write_pixels(file, splits, size, tile, workers, skipped)
+        (out / INDEX_FILE).unlink(missing_ok=True)  # an earlier copy's index must never meet the new pixels
+    index.meta |= {"pack_size": size, "tile": tile}
     if len(skipped) > MAX_SHARE * skipped.total:
         log.warning(f"Over {MAX_SHARE:.0%} of the files are unreadable, so this copy lacks much of the data.")
     skipped.add(splits.unsupported)
@@ -60,20 +72,19 @@ def run(config: Config) -> None:
     if len(skipped):
         log.warning(f"{len(skipped):,} files were skipped; {out / SKIPPED_FILE} gives the reasons.")
     log.info(
-        f"Packed {len(index):,} {'tiles' if config.tile else 'images'}, with a short side of at most {size}, into "
+        f"Packed {len(index):,} {'tiles' if tile else 'images'}, with a short side of at most {size}, into "
         f"{index.arrays['sizes'].sum() / 1e6:,.1f} MB. Use them with --data_path {out}"
     )
+    return PackedCopy(out, len(index), skipped.reasons)
 
 
-def _refuse_occupied(out: Path) -> None:
-    """What an interrupted pack left is taken over; nothing else is."""
-    if (out / INDEX_FILE).exists():
-        raise UserError(f"{out} already holds a packed copy. Remove it, or give another --out.")
-    with contextlib.suppress(OSError):  # making the folder will name the cause
-        names = {path.name for path in out.iterdir()}
-        ours = {OUTPUT_MARKER, PIXELS_FILE, SKIPPED_FILE} if OUTPUT_MARKER in names else set()
-        if others := sorted(name for name in names - ours if not name.endswith(PARTIAL) and name != "lost+found"):
-            raise UserError(f"{out} is not empty (it holds {printable(others[0])}). Give a new or empty --out.")
+def _is_own_folder(out: Path) -> bool:
+    """Empty, an earlier packed copy, or what an interrupted one left."""
+    names = {path.name for path in out.iterdir() if not path.name.endswith(PARTIAL)} - {"lost+found"}
+    if INDEX_FILE in names:
+        with (out / INDEX_FILE).open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    return not names or (OUTPUT_MARKER in names and names <= {OUTPUT_MARKER, *FILES})
 
 
 def _prepare(source: Source, size: int, tile: int | None, index: int) -> list[tiles.Tile] | str:
@@ -81,8 +92,9 @@ def _prepare(source: Source, size: int, tile: int | None, index: int) -> list[ti
     if not tile:
         return [("", tiles.shrink(source.read(index, size), size))]
     store, row = source.locate(index)
-    if tiles.is_slide(path := store.path(row)):
-        return need(path)
+    path = store.path(row)
+    if path and tiles.is_slide(path):
+        return path
     return [(place, tiles.shrink(piece, size)) for place, piece in tiles.cut(source.read(index), tile)]
 
 
@@ -110,7 +122,7 @@ def _write_pixels(
             try:
                 if isinstance(result, Unreadable):
                     raise result
-                append(index, tiles.cut_slide(result, need(tile)) if isinstance(result, str) else result)
+                append(index, tiles.cut_slide(result, tile or size) if isinstance(result, str) else result)
             except Unreadable as error:
                 skipped.add([(source.name(index), str(error))])
     if not len(builder):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych import dist
-from diptych.configs.schema import Config, need
+from diptych.configs.sections import ComputeSettings, InputSettings
 from diptych.data.loader import Batch, make_loader
 from diptych.data.pixels import PixelFormat
 from diptych.data.skipped import printable
@@ -19,6 +19,7 @@ from diptych.data.views.maker import EvalTransform, normalize
 from diptych.engine.evaluation.scores import nearest
 from diptych.models.layers.norms import calibrate
 from diptych.utils import hardware
+from diptych.utils.modes import evaluating
 
 log = logging.getLogger("diptych")
 
@@ -41,13 +42,14 @@ def join(batches: Iterable[Results]) -> Results:
 class Evaluator:
     """Feeds images to a model on all ranks, and gives every rank the results for each readable image once, in order."""
 
-    def __init__(self, config: Config, pixel_format: PixelFormat, batch_size: int | None = None) -> None:
+    def __init__(self, inputs: InputSettings, compute: ComputeSettings, batch_size: int | None = None) -> None:
         self.device = dist.get_device()
-        self.pixel_format, self.size = pixel_format, need(config.input_size)
-        self.mean, self.std = need(config.mean), need(config.std)
-        self.precision = hardware.pick_precision(config.precision, self.device)
+        self.inputs = inputs
+        self.pixel_format = PixelFormat(inputs.channels, inputs.pixel_range)
+        self.size = inputs.input_size
+        self.precision = hardware.pick_precision(compute.precision, self.device)
         self.dtype = hardware.weight_dtype(self.precision)
-        workers = config.dataloader_workers
+        workers = compute.dataloader_workers
         self.workers = hardware.fit_workers(self.device) if workers is None else workers
         # A CPU is fastest while the activations fit its cache; a GPU wants as much at once as is safe.
         pixels, most = (2**22, 1024) if self.device.type == "cuda" else (2**19, 256)
@@ -55,7 +57,8 @@ class Evaluator:
             batch_size or min(max(pixels // (self.size[0] * self.size[1]), 1), most) * dist.get_world_size()
         )
         self.skipped: dict[str, str] = {}
-        self.samples, self.started = 0, time.perf_counter()
+        self.samples = 0
+        self.started = time.perf_counter()
 
     def batches(self, source: Source) -> Iterator[Batch]:
         """This rank's share of one pass. Unreadable images are left out, and noted in `skipped`."""
@@ -76,14 +79,14 @@ class Evaluator:
 
     def run(self, model: nn.Module, batches: Iterable[Batch], step: Step = keep_features) -> Iterator[Results]:
         """Batch by batch, on the CPU: what `step` makes of the outputs, with the images' `labels` and `indices`."""
-        with _evaluating(model):
+        with evaluating(model):
             for batch in batches:
                 images_bhwc, count = batch.views[0], len(batch.indices)
                 if not count:  # not every model takes an empty batch, and the results still need their shapes
                     images_bhwc = images_bhwc.new_zeros(1, *images_bhwc.shape[1:])
                 with torch.inference_mode():
                     with hardware.autocast(self.precision, self.device):
-                        outputs = model(self._inputs(images_bhwc))
+                        outputs = model(self._normalized(images_bhwc))
                     results = {name: rows[:count].cpu() for name, rows in step(outputs.to(self.dtype)).items()}
                 results = dist.gather_for_metrics(results | {"labels": batch.labels, "indices": batch.indices})
                 self.samples += len(results["indices"])
@@ -99,7 +102,7 @@ class Evaluator:
         if len(images_nhwc := torch.cat(images)):
             parts = images_nhwc.tensor_split(max(1, len(images_nhwc) // CALIBRATION_BATCH))
             with hardware.autocast(self.precision, self.device):
-                calibrate(encoder, map(self._inputs, parts))
+                calibrate(encoder, map(self._normalized, parts))
 
     def neighbours(self, queries_qd: Tensor, bank: Iterable[Tensor], k: int) -> tuple[Tensor, Tensor]:
         """`nearest`, with the queries shared out among the ranks."""
@@ -130,21 +133,11 @@ class Evaluator:
         log.info(", ".join(f"{name} {round(value, 2)}" for name, value in metrics.items()))
         return metrics
 
-    def _inputs(self, images_bhwc: Tensor) -> Tensor:
-        return normalize(images_bhwc.to(self.device, non_blocking=True), self.mean, self.std, self.dtype)
+    def _normalized(self, images_bhwc: Tensor) -> Tensor:
+        images_bhwc = images_bhwc.to(self.device, non_blocking=True)
+        return normalize(images_bhwc, self.inputs.mean, self.inputs.std, self.dtype)
 
 
 def _as_float(images_bhwc: Tensor) -> Tensor:
     """A set that mixes depths gives batches of either type, and they must be joined on one scale."""
     return images_bhwc / 255 if images_bhwc.dtype == torch.uint8 else images_bhwc
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training

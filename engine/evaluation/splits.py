@@ -6,9 +6,9 @@ import logging
 import numpy as np
 
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
-from diptych.data.sources.opening import open_data
+from diptych.configs.sections import DataSettings
 from diptych.data.sources.source import Source, Splits
+from diptych.engine.images import open_images
 
 log = logging.getLogger("diptych")
 
@@ -19,27 +19,34 @@ class TooFewLabels(UserError):
     """The data cannot give both a training side and a held-out side."""
 
 
-def open_labelled(config: Config) -> Splits:
+def open_labelled(data: DataSettings, seed: int) -> Splits:
     """The two sides that knn, linear and finetune work on. Collective."""
-    if not config.data_path:
+    if not data.data_path:
         raise UserError("This command needs labelled images. Name them with --data_path.")
-    splits = open_data(config.data_path, label_column=config.label_column, group_column=config.group_column)
+    splits = open_images(data)
     return labelled_splits(
         splits,
-        seed=config.seed,
-        val_fraction=config.val_fraction,
-        labels_per_class=config.labels_per_class,
-        held_out=open_eval_path(config),
+        seed=seed,
+        val_fraction=data.val_fraction,
+        labels_per_class=data.labels_per_class,
+        held_out=open_eval_path(data),
     )
 
 
-def open_eval_path(config: Config) -> Splits | None:
-    if not config.eval_path:
+def held_out_side(splits: Splits) -> Source:
+    """The side that `labelled_splits` always makes."""
+    if splits.val is None:
+        raise ValueError("these splits did not come from labelled_splits")
+    return splits.val
+
+
+def open_eval_path(data: DataSettings) -> Splits | None:
+    if not data.eval_path:
         return None
-    splits = open_data([config.eval_path], label_column=config.label_column, group_column=config.group_column)
+    splits = open_images(data, [data.eval_path])
     if not splits.all.classes:
         raise UserError(
-            f"--eval_path {config.eval_path} has no labels. Give class folders, or a CSV file with a label column."
+            f"--eval_path {data.eval_path} has no labels. Give class folders, or a CSV file with a label column."
         )
     return splits
 

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from diptych.models.backbones.description import Description, describe
 
+METADATA_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Model:
@@ -46,8 +48,12 @@ class Model:
 
 
 class Target(Protocol):
-    IS_FOLDER: bool
+    FOLDER_FILES: tuple[str, ...]  # what it writes into a folder; none if it writes one file
     KEEPS_HEAD: bool
+    JOINS_FEATURES: bool  # whether it can give more than the last layer's
+
+    def is_own(self, path: Path) -> bool:
+        """Whether this is an earlier export."""
 
     def obstacle(self, model: Model) -> str | None:
         """Why this target cannot hold the model, if it cannot."""
@@ -59,6 +65,14 @@ class Target(Protocol):
 
     def usage(self, model: Model, path: Path) -> str:
         """The lines that load it."""
+
+
+def holds_bytes(path: Path, mark: bytes) -> bool:
+    """Whether a file has this near either end, where formats keep their metadata."""
+    with path.open("rb") as file:
+        start = file.read(METADATA_BYTES)
+        file.seek(max(0, path.stat().st_size - METADATA_BYTES))
+        return mark in start or mark in file.read()
 
 
 def same_shapes(ours: nn.Module, theirs: nn.Module) -> bool:

@@ -10,12 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.engine.export.base import Model
+from diptych.engine.export.base import Model, holds_bytes
 from diptych.models.backbones.names import parse_name
 
-IS_FOLDER = False
+FOLDER_FILES: tuple[str, ...] = ()
+JOINS_FEATURES = False
 KEEPS_HEAD = False
 DEPTHS = {f"resnet{depth}": depth for depth in (18, 34, 50, 101, 152)}
+
+
+def is_own(path: Path) -> bool:
+    return holds_bytes(path, b"__author__\x94\x8c\x07Diptych")
 
 
 def obstacle(model: Model) -> str | None:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
-from diptych.engine.export.base import Model
+from diptych.engine.export.base import Model, holds_bytes
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.vit import for_one_size
 
-IS_FOLDER = False
+FOLDER_FILES: tuple[str, ...] = ()
+JOINS_FEATURES = True
 KEEPS_HEAD = True
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 FORMAT_VERSION = 1
@@ -29,6 +30,11 @@ class _Graph(nn.Module):
     def forward(self, images_bchw: Tensor) -> tuple[Tensor, ...]:
         features_bd = self.encoder(images_bchw)
         return (features_bd,) if self.head is None else (features_bd, self.head(features_bd))
+
+
+def is_own(path: Path) -> bool:
+    """By two keys of its metadata, as protobuf writes them."""
+    return all(holds_bytes(path, key) for key in (b"\n\x0bpixel_range\x12", b"\n\x0eformat_version\x12"))
 
 
 def obstacle(model: Model) -> str | None:

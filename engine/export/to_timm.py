@@ -15,8 +15,13 @@ from diptych.models.backbones.names import parse_name, without_options
 from diptych.models.backbones.options import timm_arguments
 from diptych.models.backbones.vit import for_one_size
 
-IS_FOLDER = True
+FOLDER_FILES: tuple[str, ...] = ("config.json", "model.safetensors", "README.md")
+JOINS_FEATURES = False
 KEEPS_HEAD = True
+
+
+def is_own(path: Path) -> bool:
+    return "diptych" in json.loads((path / "config.json").read_bytes())
 
 
 def obstacle(model: Model) -> str | None:

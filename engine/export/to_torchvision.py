@@ -8,10 +8,16 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from diptych.engine.export.base import Model, same_shapes
+from diptych.engine.export.base import Model, holds_bytes, same_shapes
 
-IS_FOLDER = False
+FOLDER_FILES: tuple[str, ...] = ()
+JOINS_FEATURES = False
 KEEPS_HEAD = True
+MARK = "exported by Diptych"
+
+
+def is_own(path: Path) -> bool:
+    return holds_bytes(path, MARK.encode())
 
 
 def obstacle(model: Model) -> str | None:
@@ -47,8 +53,10 @@ def write(model: Model, path: Path) -> None:
     network, head = _headless(model)
     network.load_state_dict(model.encoder.state_dict())
     network.set_submodule(head, model.head or nn.Identity())
+    state: Any = network.state_dict()
+    state._metadata[MARK] = {}  # beside the layers' versions, where loading passes over it
     with path.open("wb") as file:
-        torch.save(network.state_dict(), file)
+        torch.save(state, file)
 
 
 def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:

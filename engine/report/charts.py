@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from diptych.engine.report.verdict import Row, Run, column
+from diptych.engine.report.verdict import Row, RunHistory, column
 
 COLOURS = ("#2563eb", "#d97706")
 MOST_POINTS = 300
@@ -20,7 +20,7 @@ class Chart:
     svg: str
 
 
-def draw_charts(run: Run) -> list[Chart]:
+def draw_charts(run: RunHistory) -> list[Chart]:
     pixels, chance = column(run.scores, "raw_pixel_knn_top1"), column(run.training, "chance_loss")
     plans = [
         (

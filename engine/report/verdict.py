@@ -17,7 +17,7 @@ WIDE_MARGIN = 4.0  # points
 
 
 @dataclass(frozen=True)
-class Run:
+class RunHistory:
     """What a verdict rests on. The counts are None if the run was killed before it could write them down."""
 
     training: Sequence[Row]
@@ -29,7 +29,7 @@ class Run:
 
     @property
     def is_classifier(self) -> bool:
-        return self.settings.get("method") == "finetune"
+        return any("val_top1" in row for row in self.scores)
 
     @property
     def from_random(self) -> bool:
@@ -59,7 +59,7 @@ def column(rows: Sequence[Row], key: str) -> list[float]:
     return [row[key] for row in rows if row.get(key) is not None]
 
 
-def judge(run: Run) -> Verdict:
+def judge(run: RunHistory) -> Verdict:
     last = run.scores[-1] if run.scores else {}
     scored = last.get("step", 0) > 0
     improved = last.get("gain", 0) > last.get("gain_margin", 0)
@@ -87,14 +87,14 @@ def judge(run: Run) -> Verdict:
     return verdict
 
 
-def _collapse(run: Run, last: Row) -> str | None:
+def _collapse(run: RunHistory, last: Row) -> str | None:
     if len(run.training) >= 3 and not column(run.training[-3:], "loss"):
         return "the loss is no longer a finite number"
     # A classifier of two classes may rightly squeeze its features onto a line.
     return collapse_reason(run.ending) or (None if run.is_classifier else collapse_reason(last))
 
 
-def _collapsed(run: Run, reason: str) -> Verdict:
+def _collapsed(run: RunHistory, reason: str) -> Verdict:
     verdict = Verdict("collapsed", f"Collapsed: {reason}.", ["Do not use these weights."])
     if len(scores := column(run.scores, "knn_top1")) > 1:
         verdict.findings.append(f"kNN accuracy went from {scores[0]:.1f}% to {scores[-1]:.1f}%.")
@@ -106,7 +106,7 @@ def _collapsed(run: Run, reason: str) -> Verdict:
     return verdict
 
 
-def _compared(run: Run, last: Row) -> Verdict:
+def _compared(run: RunHistory, last: Row) -> Verdict:
     gain, margin, now = last["gain"], last["gain_margin"], last["knn_top1"]
     change = f"kNN accuracy went from {now - gain:.1f}% to {now:.1f}% ({gain:+.1f} ± {margin:.1f} points)"
     if gain > margin:
@@ -130,7 +130,7 @@ def _compared(run: Run, last: Row) -> Verdict:
     return verdict
 
 
-def _classifier(run: Run, last: Row) -> Verdict:
+def _classifier(run: RunHistory, last: Row) -> Verdict:
     top1, gain, margin = last["val_top1"], last["gain"], last["gain_margin"]
     spread = accuracy_margin(top1, run.queries) if run.queries else 0.0
     score = f"{top1:.1f}% ± {spread:.1f} of {run.queries:,}" if run.queries else f"{top1:.1f}% of the"
@@ -156,7 +156,7 @@ def _classifier(run: Run, last: Row) -> Verdict:
     return verdict
 
 
-def _unlabelled(run: Run) -> Verdict:
+def _unlabelled(run: RunHistory) -> Verdict:
     headline = "No sign of collapse, but without labels this run cannot tell whether its features became more useful."
     verdict = Verdict("cannot tell", headline)
     if losses := column(run.training, "loss"):
@@ -182,7 +182,7 @@ def _unlabelled(run: Run) -> Verdict:
     return verdict
 
 
-def _add_shortages(verdict: Verdict, run: Run, scored: bool) -> None:
+def _add_shortages(verdict: Verdict, run: RunHistory, scored: bool) -> None:
     """Too few images or too slow a loader. It leads the verdict where nothing else explains a lack of progress."""
     shortages = []
     enough = FEW_IMAGES_FROM_RANDOM if run.from_random else FEW_IMAGES_FROM_TRAINED
@@ -204,7 +204,7 @@ def _add_shortages(verdict: Verdict, run: Run, scored: bool) -> None:
         verdict.findings.append(f"{sentence[0].upper()}{sentence[1:]}.")
 
 
-def _add_caveats(verdict: Verdict, run: Run, last: Row) -> None:
+def _add_caveats(verdict: Verdict, run: RunHistory, last: Row) -> None:
     score, pixels = last.get("val_top1", last.get("knn_top1")), column(run.scores, "raw_pixel_knn_top1")
     if last.get("step") and score is not None and pixels and pixels[0] > score:
         verdict.findings.append(

@@ -5,30 +5,35 @@ import statistics
 import time
 
 from diptych import dist
-from diptych.configs.schema import Config, need
+from diptych.configs.settings import Settings
 from diptych.data.sources.source import Source
 from diptych.engine.training import build
-from diptych.engine.training.step import Stepper
+from diptych.engine.training.tasks import Task
 
-WARM_STEPS, LEAST_TIMED_STEPS = 2, 3
+WARM_STEPS = 2
+LEAST_TIMED_STEPS = 3
 TRAINING_SHARE = 0.92  # the rest goes on scores, saves and the report
 CLOSING_SECONDS = 2.0
 
 
-def fit_steps(config: Config, source: Source, started: float) -> tuple[int, str]:
+def steps_within_budget(settings: Settings, task: Task, source: Source, started: float) -> tuple[int, str]:
     """The steps and the reason. Setting up counts against the budget, up to half of it. Collective."""
-    budget = 60 * need(config.budget_minutes)
-    seconds = _time_step(config, source, patience=min(0.08 * budget, max(4.0, 0.02 * budget), 30.0))
+    minutes = settings.schedule.budget_minutes or 0.0
+    budget = 60 * minutes
+    seconds = _time_step(settings, task, source, patience=min(0.08 * budget, max(4.0, 0.02 * budget), 30.0))
     left = max(budget - (time.monotonic() - started) - CLOSING_SECONDS, budget / 2)
     steps = max(1, int(TRAINING_SHARE * left / seconds))
-    return dist.broadcast_object((steps, f"what fits into {config.budget_minutes:g} minutes at {seconds:.3f} s a step"))
+    return dist.broadcast_object((steps, f"what fits into {minutes:g} minutes at {seconds:.3f} s a step"))
 
 
-def _time_step(config: Config, source: Source, patience: float) -> float:
-    stepper = Stepper(build.build_method(config, source.classes), config, build.build_schedule(config, len(source)))
-    feed, times = build.build_feed(config), list[float]()
-    with contextlib.closing(build.build_loader(config, source)) as loader:
-        batches, enough = iter(loader), False
+def _time_step(settings: Settings, task: Task, source: Source, patience: float) -> float:
+    method = build.build_method(settings, task, build.build_encoder(settings, task), source.classes)
+    stepper = build.build_stepper(settings, method, len(source))
+    feed = build.build_feed(settings)
+    times: list[float] = []
+    with contextlib.closing(build.build_loader(settings, source)) as loader:
+        batches = iter(loader)
+        enough = False
         while not enough:
             before = time.perf_counter()
             batch = dist.together(lambda: next(batches))

@@ -5,114 +5,116 @@ import os
 from typing import Any
 
 from diptych import dist
-from diptych.configs.arguments import LENGTHS
 from diptych.configs.errors import UserError
-from diptych.configs.schema import FIELDS, Config
+from diptych.configs.settings import FLAGS, Asked, Settings, Values, to_plain, with_absolute_paths
+from diptych.configs.yaml_files import LENGTHS
 from diptych.data.sources.fingerprint import describe_changes
-from diptych.data.sources.source import Splits
-from diptych.engine.run.checkpoint import read_checkpoint
+from diptych.data.sources.source import Source
+from diptych.engine.run.checkpoint import NEWEST, Checkpoint, load_checkpoint
 from diptych.engine.run.folder import RunFolder
 from diptych.utils import hardware
 
 log = logging.getLogger("diptych")
 
-State = dict[str, Any]
 # These describe one launch, so a later one does not inherit them.
 LAUNCH_ONLY = (
     "exp_dir", "resume_from", "stop_after_steps", "accum_steps", "grad_checkpoint", "compile", "deterministic",
-    "dataloader_workers", "timeout", "profile", "tb_lg_dir",
+    "dataloader_workers", "timeout", "profile", "tb_lg_dir", "overwrite",
 )  # fmt: skip
+# What a checkpoint means if it is older than a flag that has no default.
+OLDER_RUNS = {"features": "last"}
 
 
-def find_checkpoint(folder: RunFolder, given: dict[str, Any]) -> State | None:
+def find_checkpoint(folder: RunFolder, asked: Asked) -> Checkpoint | None:
     """The folder's own, or that of --resume_from if it is further on. So a requeued command does not go back."""
-    state = folder.read_checkpoint()
-    if state:
-        _check_resumable(state, folder.path)
-    if path := given.get("resume_from"):
-        path = os.path.join(path, "checkpoint.pth") if os.path.isdir(path) else path
-        other = dist.on_master(lambda: _check_resumable(read_checkpoint(path), path))
-        if state and state["step"] and (names := _contradictions(state, _fixed(other))):
+    checkpoint = folder.read_checkpoint()
+    if path := asked.get("resume_from"):
+        path = os.path.join(path, NEWEST) if os.path.isdir(path) else path
+        other = dist.on_master(lambda: load_checkpoint(path))
+        if not (checkpoint and checkpoint.step):
+            return other
+        if found := _contradictions(checkpoint, _fixed_values(other)):
             raise UserError(
-                f"{folder.path} holds another run than --resume_from {path} ({names[0]}). Choose another --exp_dir."
+                f"{folder.path} holds another run than --resume_from {path} ({next(iter(found.values()))}). "
+                "Choose another --exp_dir."
             )
-        return state if state and state["step"] and state["step"] >= other["step"] else other
-    if state and state["step"] == 0 and _asks_for_another_run(state, given):
+        return checkpoint if checkpoint.step >= other.step else other
+    if checkpoint and checkpoint.step == 0 and _asks_for_another_run(checkpoint, asked):
         log.info(f"{folder.path} holds no trained step, so it starts anew with these settings.")
         return None
-    return state
+    return checkpoint
 
 
-def _check_resumable(state: State, origin: object) -> State:
-    if not {"args", "given", "module", "optimizer", "step"} <= state.keys():
-        raise UserError(f"{origin} holds weights but no training state. To start from them, use --init_weight.")
-    return state
-
-
-def _fixed(state: State) -> dict[str, Any]:
-    config = Config.from_dict(state["args"])
-    return {name: getattr(config, name) for name, field in FIELDS.items() if not field.metadata["free"]}
-
-
-def newer_settings(state: State) -> set[str]:
-    """Those that did not exist when the run began. It goes on without them, since a recipe may have gained one."""
-    return {name for name in FIELDS.keys() - state["args"].keys() if not FIELDS[name].metadata["free"]}
-
-
-def _asks_for_another_run(state: State, given: dict[str, Any]) -> bool:
-    """Whether this is a whole command, and not the first one again. One that leaves out the data means to resume."""
-    first, now = ({name for name in names if not FIELDS[name].metadata["free"]} for names in (state["given"], given))
-    paths = list(Config(**given).with_absolute_paths().data_path)
-    if not paths and (state["args"]["data_path"] or not now):
-        return False
-    return bool(paths != state["args"]["data_path"] or first - now or _contradictions(state, given))
-
-
-def _contradictions(state: State, given: dict[str, Any]) -> list[str]:
-    """A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
-    stored, first, newer = _fixed(state), Config.from_dict(state["given"]), newer_settings(state)
-    asked, shown = Config(**given).to_dict(), Config.from_dict(state["args"]).to_dict()
-    agreeing = [*stored.items(), *((name, getattr(first, name)) for name in state["given"]), ("precision", "auto")]
-    if not stored["init_weight"]:
-        agreeing.append(("init_weight", "random"))
-    return [
-        f"--{name} {asked[name]} where the run has {shown[name]}"
-        for name, value in given.items()
-        if name in stored and name not in newer and (name, value) not in agreeing
-    ]
-
-
-def resumed_config(state: State, given: dict[str, Any]) -> Config:
-    if not state["is_pretrain"] and "method" not in given:
+def resumed_settings(checkpoint: Checkpoint, asked: Asked) -> Settings:
+    """The stored settings, with this launch's values for the flags that may change."""
+    if checkpoint.classes and "method" not in asked:
         raise UserError(
             "This checkpoint is of a finetuning run. Continue it with `finetune`, or use another --exp_dir."
         )
-    if found := _contradictions(state, given):
-        longer = any(text.split()[0][2:] in LENGTHS for text in found)
+    if found := _contradictions(checkpoint, asked):
+        further = ", with this run as --init_weight to train it further" if found.keys() & set(LENGTHS) else ""
         raise UserError(
-            f"These settings contradict the checkpoint: {'; '.join(found)}. Leave them out to resume, or choose "
-            f"another --exp_dir{', with this run as --init_weight to train it further' * longer}."
+            f"These settings contradict the checkpoint: {'; '.join(found.values())}. Leave them out to resume, or "
+            f"choose another --exp_dir{further}."
         )
-    for name in sorted(given.keys() & newer_settings(state)):
-        if given[name] != FIELDS[name].default:
+    stored = _stored_values(checkpoint)
+    for name in sorted(asked.keys() & newer_flags(checkpoint)):
+        if asked[name] != stored[name]:
             log.warning(f"This run is older than --{name}, and goes on without it.")
-    changes = {name: FIELDS[name].default for name in LAUNCH_ONLY}
-    changes |= {name: value for name, value in given.items() if FIELDS[name].metadata["free"]}
-    config = Config.from_dict(state["args"] | changes).with_absolute_paths()
-    if config.precision == "bf16" and state["given"].get("precision", "auto") == "auto":
-        precision = dist.broadcast_object(hardware.pick_precision("auto", dist.get_device()))
-        if precision != config.precision:
-            log.warning(f"This hardware has no native bf16, so the run continues in {precision}.")
-            config = config.replace(precision=precision)
-    return config
+    values = {name: value for name, value in stored.items() if name not in LAUNCH_ONLY}
+    values |= {name: value for name, value in asked.items() if FLAGS[name].free}
+    if values["precision"] == "bf16" and checkpoint.given.get("precision", "auto") == "auto":
+        values["precision"] = dist.broadcast_object(hardware.pick_precision("auto", dist.get_device()))
+        if values["precision"] != "bf16":
+            log.warning(f"This hardware has no native bf16, so the run continues in {values['precision']}.")
+    return Settings.from_values(with_absolute_paths(values))
 
 
-def check_data(state: State, splits: Splits) -> None:
-    if not state["is_pretrain"] and state["classes"] != splits.train.classes:
-        differing = sorted(set(state["classes"]) ^ set(splits.train.classes))
+def check_data(checkpoint: Checkpoint, source: Source) -> None:
+    if checkpoint.classes and checkpoint.classes != source.classes:
+        differing = sorted(set(checkpoint.classes) ^ set(source.classes))
         raise UserError(
             f"The classes differ from the checkpoint's ({', '.join(differing[:5]) or 'in their order'}). "
             "Restore them, or finetune into a new --exp_dir."
         )
-    if changes := dist.on_master(lambda: describe_changes(state["data"], splits.train)):
+    if changes := dist.on_master(lambda: describe_changes(checkpoint.data, source)):
         log.warning(f"The files have changed since the checkpoint: {changes}. The run goes on, on its schedule.")
+
+
+def newer_flags(checkpoint: Checkpoint) -> set[str]:
+    """Those that did not exist when the run began. It goes on without them, since a recipe may have gained one."""
+    return {name for name in FLAGS.keys() - checkpoint.args.keys() if not FLAGS[name].free}
+
+
+def _stored_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    """A value for every flag. The flags of a method that has since been removed are passed over."""
+    stored = Asked(OLDER_RUNS | {name: value for name, value in checkpoint.args.items() if name in FLAGS})
+    return {name: stored.or_default(name) for name in FLAGS}
+
+
+def _fixed_values(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {name: value for name, value in _stored_values(checkpoint).items() if not FLAGS[name].free}
+
+
+def _asks_for_another_run(checkpoint: Checkpoint, asked: Asked) -> bool:
+    """Whether this is a whole command, and not the first one again. One that leaves out the data means to resume."""
+    fixed_then = {name for name in checkpoint.given if not FLAGS[name].free}
+    fixed_now = {name for name in asked if not FLAGS[name].free}
+    paths = list(with_absolute_paths(asked).get("data_path", ()))
+    if not paths and (checkpoint.args["data_path"] or not fixed_now):
+        return False
+    return bool(paths != checkpoint.args["data_path"] or fixed_then - fixed_now or _contradictions(checkpoint, asked))
+
+
+def _contradictions(checkpoint: Checkpoint, values: Values) -> dict[str, str]:
+    """By flag, in words. A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
+    stored = _fixed_values(checkpoint)
+    agreeing = [*stored.items(), *Asked(checkpoint.given).items(), ("precision", "auto")]
+    if not stored["init_weight"]:
+        agreeing.append(("init_weight", "random"))
+    compared = stored.keys() - newer_flags(checkpoint)
+    return {
+        name: f"--{name} {to_plain(values)[name]} where the run has {checkpoint.args[name]}"
+        for name, value in values.items()
+        if name in compared and (name, value) not in agreeing
+    }

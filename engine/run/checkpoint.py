@@ -1,9 +1,11 @@
-"""Writing, verifying and opening checkpoint files."""
+"""The format of checkpoint.pth, best.pth and last.pth. No other module knows their keys."""
 
+import dataclasses
 import logging
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -17,6 +19,62 @@ NEWEST, PREVIOUS = "checkpoint.pth", "checkpoint.prev.pth"
 
 class DamagedCheckpoint(UserError):
     """The file is cut or altered, as opposed to whole but unusable."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedModel:
+    """Weights, and what they are. best.pth and last.pth hold this, and a checkpoint begins with it."""
+
+    args: dict[str, Any]  # the resolved settings, flattened
+    module: dict[str, torch.Tensor]
+    classes: list[str] | None  # None unless it is a classifier
+    step: int = 0
+    epoch: int = 0
+    performance_desc: str = ""  # the latest scores, as text
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = {"arch": self.args["model"], "input_size": self.args["input_size"], "is_pretrain": not self.classes}
+        return vars(self) | derived
+
+    @classmethod
+    def from_dict(cls, content: dict[str, Any]) -> Self:
+        """A key that is newer than the file gets its default."""
+        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint(SavedModel):
+    """All that a run needs to resume."""
+
+    given: dict[str, Any]  # the flags that its first launch was asked for
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
+    warmup_steps: int
+    seconds: float  # over all launches
+    scores: list[dict[str, Any]]  # the rows of scores in metrics.jsonl
+    monitor: dict[str, Any]
+    skipped: dict[str, Any]  # the unreadable files met so far
+    data: dict[str, Any]  # the fingerprint of the training images
+
+    @property
+    def is_finished(self) -> bool:
+        """A run ends with the score of its last step."""
+        return bool(self.scores) and self.scores[-1]["step"] == self.args["max_steps"]
+
+
+def as_saved_model(content: Any, path: Path) -> SavedModel | None:
+    """None if the content of this file is another trainer's."""
+    if not (isinstance(content, dict) and "format_version" in content and isinstance(content.get("args"), dict)):
+        return None
+    _check_version(content["format_version"], path)
+    return SavedModel.from_dict({"module": {}, "classes": None} | content)
+
+
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    try:
+        return Checkpoint.from_dict(read_checkpoint(path))
+    except TypeError:
+        raise UserError(f"{path} holds weights but no training state. To start from them, use --init_weight.") from None
 
 
 def save_checkpoint(state: dict[str, Any], path: Path, keep_previous: bool = False) -> None:
@@ -45,27 +103,30 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{path} is damaged or is no Diptych checkpoint ({reason}).") from None
     if not isinstance(state, dict) or not isinstance(state.get("format_version"), int):
         raise UserError(f"{path} is no Diptych checkpoint. To start from its weights, give it as --init_weight.")
-    if state["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format version {state['format_version']}, and this Diptych reads up to {FORMAT_VERSION}. "
-            "Upgrade Diptych."
-        )
+    _check_version(state["format_version"], path)
     return state
 
 
-def read_newest(folder: Path) -> tuple[dict[str, Any], Path] | None:
+def _check_version(version: Any, path: str | Path) -> None:
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this Diptych reads up to {FORMAT_VERSION}. Upgrade Diptych."
+        )
+
+
+def read_newest(folder: Path) -> tuple[Checkpoint, Path] | None:
     """The folder's checkpoint and its path, or the one before if that is damaged; None if the folder has neither."""
     damage = None
     for path in (folder / NEWEST, folder / PREVIOUS):
         if path.exists():
             try:
-                state = read_checkpoint(path)
+                checkpoint = load_checkpoint(path)
             except DamagedCheckpoint as error:
                 damage = damage or error
                 continue
             if damage:
-                log.warning(f"{damage} Using the previous checkpoint, of step {state.get('step')}.")
-            return state, path
+                log.warning(f"{damage} Using the previous checkpoint, of step {checkpoint.step}.")
+            return checkpoint, path
     if damage:
         raise UserError(f"{damage} There is no whole earlier one. Restore it, or choose another --exp_dir.")
     return None

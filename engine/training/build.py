@@ -1,94 +1,99 @@
 """From resolved settings to the parts of a run."""
 
-import logging
 from typing import Any
 
 import torch
+from torch import nn
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
+from diptych.configs.sections import ScheduleSettings
+from diptych.configs.settings import Settings
 from diptych.data.feed import Feed
 from diptych.data.loader import Loader, make_loader
-from diptych.data.pixels import PixelFormat
-from diptych.data.sources.bundled import open_bundled
-from diptych.data.sources.opening import open_data
-from diptych.data.sources.source import Source, Splits
+from diptych.data.sources.source import Source
 from diptych.data.views.maker import ViewMaker
-from diptych.engine.evaluation.splits import open_labelled
+from diptych.engine.resolve.inputs import pixel_format
+from diptych.engine.training.step import Stepper
+from diptych.engine.training.tasks import Task
+from diptych.models.backbones.blocks import train_last_blocks
 from diptych.models.backbones.encoders import get_encoder, probe_width, seed_weights
 from diptych.models.layers.norms import freeze_batch_norms, group_batch_norms
-from diptych.models.methods import get_method
 from diptych.models.methods.base import Method
 from diptych.utils import hardware
 from diptych.utils.optim.schedules import Schedule
 
-log = logging.getLogger("diptych")
 
-
-def open_splits(config: Config) -> Splits:
-    if config.method == "finetune":
-        return open_labelled(config)
-    if config.data_path:
-        return open_data(config.data_path, label_column=config.label_column, group_column=config.group_column)
-    log.info("No --data_path: training on the bundled cut of Fashion-MNIST. This is a demo, not a benchmark.")
-    return open_bundled()
-
-
-def pixel_format(config: Config) -> PixelFormat:
-    return PixelFormat(need(config.channels), config.pixel_range)
-
-
-def build_method(config: Config, classes: list[str]) -> Method:
-    """Every rank draws the same weights."""
-    seed_weights(config.seed)
+def build_encoder(settings: Settings, task: Task) -> nn.Module:
+    """With random weights, the same on every rank. What is to stay frozen is frozen here, before a method copies it."""
+    name = settings.backbone.model
+    inputs = settings.inputs
+    layers = settings.layers
+    seed_weights(settings.run.seed)
     encoder: Any = get_encoder(
-        need(config.model),
-        channels=need(config.channels),
-        stem=need(config.stem),
-        input_size=config.input_size,
-        drop_path=need(config.dp),
+        name, channels=inputs.channels, stem=settings.backbone.stem, input_size=inputs.input_size, drop_path=layers.dp
     )
-    if config.small_views:
-        small, _ = ViewMaker.from_config(config, need(config.input_size)).crops[-1]
-        probe_width(encoder, need(config.model), need(config.channels), small, "--small_size")
-    if config.grad_checkpoint and config.method != "spark":  # whose sparse encoder does its own
+    if settings.views.small_views:
+        small_size, _ = _view_maker(settings).crops[-1]
+        probe_width(encoder, name, inputs.channels, small_size, "--small_size")
+    if settings.compute.grad_checkpoint and not task.model_class.recomputes_encoder:
         try:
             encoder.set_grad_checkpointing(True)
         except (AttributeError, AssertionError):
-            raise UserError(f"{config.model} does not offer --grad_checkpoint. Use --accum_steps instead.") from None
-    if config.freeze_bn:
-        freeze_batch_norms(encoder)  # before a method copies it
-    method = get_method(config.method)(encoder, config, *([classes] if config.method == "finetune" else []))
-    group_batch_norms(method, None if config.sbn else config.bn_group_size)
-    return method.to(dist.get_device(), hardware.weight_dtype(config.precision), memory_format=torch.channels_last)
+            raise UserError(f"{name} does not offer --grad_checkpoint. Use --accum_steps instead.") from None
+    if layers.freeze_bn:
+        freeze_batch_norms(encoder)
+    if layers.train_blocks:
+        train_last_blocks(encoder, layers.train_blocks)
+    return encoder.to(hardware.weight_dtype(settings.compute.precision))
 
 
-def build_schedule(config: Config, images: int, state: dict[str, Any] | None = None) -> Schedule:
-    """A resumed run keeps its warm-up, even if the number of images has changed."""
-    steps, batch = need(config.max_steps), need(config.bs)
-    warmup = state["warmup_steps"] if state else min(round(need(config.wp_ep) * (images // batch)), steps // 2)
-    peak_lr, head_only = need(config.base_lr) * batch / 256, round(config.head_warmup * steps)
-    decay = need(config.wd)
-    return Schedule(steps, warmup, peak_lr, decay, config.wde or decay, config.backbone_lr_scale, head_only)
+def build_method(settings: Settings, task: Task, encoder: nn.Module, classes: list[str]) -> Method:
+    """The encoder with the method's heads, or with a classifier's, on the device."""
+    method = task.build_model(encoder, settings.values(), classes)
+    group_batch_norms(method, None if settings.layers.sbn else settings.layers.bn_group_size)
+    dtype = hardware.weight_dtype(settings.compute.precision)
+    return method.to(dist.get_device(), dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def build_feed(config: Config) -> Feed:
-    views = ViewMaker.from_config(config, need(config.input_size))
-    return Feed(views, need(config.mean), need(config.std), hardware.weight_dtype(config.precision))
+def build_schedule(settings: ScheduleSettings, images: int) -> Schedule:
+    steps = settings.max_steps
+    return Schedule(
+        steps=steps,
+        warmup_steps=min(round(settings.wp_ep * (images // settings.bs)), steps // 2),
+        peak_lr=settings.base_lr * settings.bs / 256,
+        wd=settings.wd,
+        wd_end=settings.wde or settings.wd,
+        backbone_scale=settings.backbone_lr_scale,
+        head_only_steps=round(settings.head_warmup * steps),
+    )
 
 
-def build_loader(config: Config, source: Source, step: int = 0) -> Loader:
+def build_stepper(settings: Settings, method: Method, images: int) -> Stepper:
+    schedule = build_schedule(settings.schedule, images)
+    return Stepper(method, schedule, settings.optimizer, settings.compute, settings.run.seed)
+
+
+def build_feed(settings: Settings) -> Feed:
+    dtype = hardware.weight_dtype(settings.compute.precision)
+    return Feed(_view_maker(settings), settings.inputs.mean, settings.inputs.std, dtype)
+
+
+def build_loader(settings: Settings, source: Source, step: int = 0) -> Loader:
     """Its first batch is that of the step after `step`."""
-    workers, batch = config.dataloader_workers, need(config.bs)
+    workers = settings.compute.dataloader_workers
     return make_loader(
         source,
-        pixel_format(config),
-        ViewMaker.from_config(config, need(config.input_size)),
-        batch_size=batch,
+        pixel_format(settings.inputs),
+        _view_maker(settings),
+        batch_size=settings.schedule.bs,
         train=True,
-        seed=config.seed,
-        consumed=step * batch,
+        seed=settings.run.seed,
+        consumed=step * settings.schedule.bs,
         workers=hardware.fit_workers(dist.get_device()) if workers is None else workers,
-        stream=config.stream,
+        stream=settings.data.stream,
     )
+
+
+def _view_maker(settings: Settings) -> ViewMaker:
+    return ViewMaker.from_settings(settings.views, settings.inputs.input_size)

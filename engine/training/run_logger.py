@@ -4,51 +4,68 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import pytz
 import torch
 from torch import Tensor
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
+from diptych.configs.settings import Settings
 from diptych.engine.report.health import collapse_reason
-from diptych.engine.run.folder import Row, RunFolder
+from diptych.engine.run import metrics as metrics_file
+from diptych.engine.run.checkpoint import Checkpoint
+from diptych.engine.run.folder import RunFolder
+from diptych.engine.run.metrics import Row
+from diptych.engine.training.board_pictures import BoardPictures
 from diptych.models.methods.base import Metrics
+from diptych.utils import hardware
+from diptych.utils.console import find_timezone
+from diptych.utils.files import append_text
 from diptych.utils.meters import MetricLogger, SmoothedValue
 from diptych.utils.tensorboard_log import TensorboardLogger
 
 log = logging.getLogger("diptych")
+T = TypeVar("T")
 
-METRICS_VERSION = 1
 WAITING_SHARE, WAITING_SECONDS = 0.3, 5.0  # a run that waits this much of its time, and this long, says so
 SHOWN_SCORES = ("val_top1", "knn_top1", "raw_pixel_knn_top1", "effective_rank")
 
 
-class Journal:
-    def __init__(
-        self, config: Config, folder: RunFolder, images: int, state: dict[str, Any] | None, started: float
-    ) -> None:
-        self.folder, self.zone = folder, pytz.timezone(config.timezone) if config.timezone else None
-        self.batch, self.steps, self.every = need(config.bs), need(config.max_steps), need(config.log_every)
-        self.epoch_steps = images // self.batch
-        step, self.scores = (state["step"], list(state["scores"])) if state else (0, [])
-        self.origin = started - (state["seconds"] if state else 0.0)
-        folder.write_config(config)
-        folder.rewind_rows(step, self.scores)
-        phase = "finetune" if config.method == "finetune" else "pretrain"
-        self.board = TensorboardLogger(
-            Path(config.tb_lg_dir or folder.path / "tensorboard_log"), phase, self.every, step
-        )
+class RunLogger:
+    """`started` is when this launch began, by `time.monotonic`. Building it is collective."""
 
-        self.meters, self.epoch_loss = MetricLogger(), SmoothedValue()
+    def __init__(
+        self,
+        folder: RunFolder,
+        settings: Settings,
+        phase: str,
+        images: int,
+        checkpoint: Checkpoint | None,
+        started: float,
+    ) -> None:
+        self.folder = folder
+        self.zone = find_timezone(settings.logging.timezone)
+        self.every = settings.logging.log_every
+        self.batch = settings.schedule.bs
+        self.steps = settings.schedule.max_steps
+        self.epoch_steps = images // self.batch
+        self.scores = list(checkpoint.scores) if checkpoint else []
+        self.origin = started - (checkpoint.seconds if checkpoint else 0.0)
+        step = checkpoint.step if checkpoint else 0
+        folder.write(lambda: metrics_file.rewind(folder.path, step, self.scores))
+        board_folder = Path(settings.logging.tb_lg_dir or folder.path / "tensorboard_log")
+        self.board = TensorboardLogger(board_folder, phase, self.every, step)
+        self.pictures = BoardPictures(self.board, settings.scoring.eval_every)
+
+        self.meters = MetricLogger()
+        self.epoch_loss = SmoothedValue()
         self.pending: list[tuple[int, float, Metrics]] = []
-        self.faulty_streak = 0
-        self.failure: UserError | None = None  # of a write on this rank alone; the loop tells the others
+        self.faulty_streak = 0  # the latest steps in a row that were skipped for a non-finite number
+        self.write_error: UserError | None = None  # on this rank alone; the loop tells the others
         self.aside = {"scoring": 0.0, "saving": 0.0}  # seconds of this launch
         self.warned: set[str] = set()
         self.first_mark: tuple[int, float, float] | None = None
@@ -70,7 +87,11 @@ class Journal:
         finally:
             self.aside[task] += time.monotonic() - before
 
-    def add_step(self, step: int, lr: float, metrics: Metrics) -> None:
+    def showing_progress(self, batches: Iterable[T], step: int, last_step: int) -> Iterator[T]:
+        """The batches of the steps after `step`, up to and including `last_step`."""
+        return self.meters.log_every(batches, self.every, last_step, step)
+
+    def log_step(self, step: int, lr: float, metrics: Metrics) -> None:
         """A GPU's figures wait there until a row is due, so that other steps need no sync."""
         self.pending.append((step, lr, metrics))
         if dist.get_device().type == "cpu" or self._has_row(step) or step % self.epoch_steps == 0:
@@ -86,9 +107,9 @@ class Journal:
         numbers = iter(torch.stack(tensors).tolist() if tensors else [])
         pending, self.pending = self.pending, []
         for step, lr, metrics in pending:
-            self._take(step, lr, {k: next(numbers) if isinstance(v, Tensor) else v for k, v in metrics.items()})
+            self._record(step, lr, {k: next(numbers) if isinstance(v, Tensor) else v for k, v in metrics.items()})
 
-    def _take(self, step: int, lr: float, figures: dict[str, Any]) -> None:
+    def _record(self, step: int, lr: float, figures: dict[str, Any]) -> None:
         ok, faulty = figures.pop("ok"), figures.pop("faulty")
         self.faulty_streak = self.faulty_streak + 1 if faulty else 0
         if self.faulty_streak == 1:
@@ -133,31 +154,49 @@ class Journal:
             f"time {spent}  left {left}"
         )
         self.epoch_loss = SmoothedValue()
-        try:
-            self.folder.append("pretrain_log.txt", line)
-        except UserError as error:
-            self.failure = error
+        self._write(lambda: append_text(self.folder.path / "pretrain_log.txt", line + "\n"))
 
-    def add_scores(self, step: int, scores: dict[str, float]) -> None:
+    def log_scores(self, step: int, scores: dict[str, float]) -> None:
         row: Row = {"step": step, **scores, "seconds": round(self.seconds, 3)}
-        self.scores.append(row | ({} if self.scores else {"format_version": METRICS_VERSION}))
+        self.scores.append(row | ({} if self.scores else {"format_version": metrics_file.FORMAT_VERSION}))
         self._append(self.scores[-1])
         self.board.set_step(step)
         self.board.update("eval", per_step=False, **scores)
-        log.info(self.describe())
+        log.info(self.describe_scores())
         if "val_top1" not in row:  # a classifier of two classes may rightly squeeze its features onto a line
             self._warn_of_collapse(row)
 
-    def describe(self) -> str:
-        """The latest scores."""
+    def has_scores_for(self, step: int) -> bool:
+        return bool(self.scores) and self.scores[-1]["step"] == step
+
+    def log_beginning(self, settings: Settings, images: int) -> None:
+        log.info(
+            f"{settings.run.method} on {settings.backbone.model}: {images:,} images, {self.steps:,} steps of "
+            f"{self.batch}, {dist.get_world_size()} x {dist.get_device().type}, {settings.compute.precision}."
+        )
+
+    def log_ending(self) -> None:
+        outcome = "Finished" if self.has_scores_for(self.steps) else "Stopped and saved"
+        pixels = self.scores[0].get("raw_pixel_knn_top1") if self.scores else None
+        baseline = "" if pixels is None else f" (raw pixels: {pixels:.1f})"
+        log.info(f"{outcome}: {self.describe_scores()}{baseline}. See {self.folder.path / 'report.html'}")
+        costs = ", ".join(f"{task} {seconds:.1f} s" for task, seconds in self.aside.items())
+        log.info(f"{self.seconds:.0f} s in all; {costs}; peak {hardware.peak_memory_mb(dist.get_device()):.0f} MB.")
+
+    def describe_scores(self) -> str:
+        """The latest ones."""
         row = self.scores[-1] if self.scores else {"step": 0}
         return f"step {row['step']}, " + ", ".join(f"{name} {row[name]:.1f}" for name in SHOWN_SCORES if name in row)
 
     def _append(self, row: Row) -> None:
+        self._write(lambda: metrics_file.append_row(self.folder.path, row))
+
+    def _write(self, work: Callable[[], None]) -> None:
         try:
-            self.folder.add_row(row)
+            if self.folder.writes:
+                work()
         except UserError as error:
-            self.failure = error
+            self.write_error = error
 
     def _warn_of_collapse(self, row: Row) -> None:
         if reason := collapse_reason(row):

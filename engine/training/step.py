@@ -1,6 +1,7 @@
 """One optimizer step: accumulation, the guard against non-finite numbers, and what follows a good step."""
 
 import contextlib
+import dataclasses
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -10,24 +11,33 @@ import torch
 from torch import Tensor, nn
 
 from diptych import dist
-from diptych.configs.schema import Config, need
+from diptych.configs.sections import ComputeSettings, OptimizerSettings
+from diptych.engine.run.checkpoint import Checkpoint
 from diptych.models.layers.norms import RunningStatistics
 from diptych.models.methods.base import Encodings, Inputs, Method, Metrics
 from diptych.utils import hardware
-from diptych.utils.optim.optimizers import load_optimizer, make_optimizer, parameter_groups, step_if
+from diptych.utils.optim.optimizers import load_optimizer, make_optimizer, step_if
 from diptych.utils.optim.schedules import Schedule
 
 
 class Stepper:
-    def __init__(self, method: Method, config: Config, schedule: Schedule) -> None:
-        self.method, self.schedule = method, schedule
-        self.seed, self.clip, self.parts = config.seed, config.clip, config.accum_steps
-        self.precision, self.device = config.precision, dist.get_device()
-        if config.compile:
+    """Holds the method, its optimizer and its schedule. Calling it takes one step."""
+
+    def __init__(
+        self, method: Method, schedule: Schedule, optimizer: OptimizerSettings, compute: ComputeSettings, seed: int
+    ) -> None:
+        self.method = method
+        self.schedule = schedule
+        self.seed = seed
+        self.clip = optimizer.clip
+        self.parts = compute.accum_steps
+        self.precision = compute.precision
+        self.device = dist.get_device()
+        if compute.compile:
             method.compile()
         self.model = dist.data_parallel(method)
-        groups = parameter_groups(method, method.encoder, config.layer_decay)
-        self.optimizer = make_optimizer(need(config.opt), groups, config.ada or 0.999)
+        groups = method.parameter_groups(optimizer.layer_decay)
+        self.optimizer = make_optimizer(optimizer.opt, groups, optimizer.ada or 0.999)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.statistics = RunningStatistics(method)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
@@ -53,7 +63,7 @@ class Stepper:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm, foreach=True)
         step_if(self.optimizer, ok)
         self.optimizer.zero_grad()
-        self.statistics.take_up(shared[len(names) :], ok)
+        self.statistics.update_running_stats(shared[len(names) :], ok)
         self.method.after_step(step / self.schedule.steps, ok)
         # In fp16, gradients overflow now and then while the loss scale finds its level. That is no fault.
         excused = finite & (self.scaler.scale(torch.ones_like(norm)) > 1)
@@ -113,12 +123,10 @@ class Stepper:
         with contextlib.nullcontext() if now or model is self.method else model.no_sync():
             yield
 
-    def state_dict(self) -> dict[str, Any]:
-        parts = {"module": self.method, "optimizer": self.optimizer, "scaler": self.scaler}
-        return {name: part.state_dict() for name, part in parts.items()}  # type: ignore[attr-defined]
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.method.load_state_dict(state["module"])
-        load_optimizer(self.optimizer, state["optimizer"])
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+    def load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """A resumed run keeps its warm-up, even if the number of images has changed."""
+        self.schedule = dataclasses.replace(self.schedule, warmup_steps=checkpoint.warmup_steps)
+        self.method.load_state_dict(checkpoint.module)
+        load_optimizer(self.optimizer, checkpoint.optimizer)
+        if checkpoint.scaler:
+            self.scaler.load_state_dict(checkpoint.scaler)

@@ -8,12 +8,11 @@ from typing import Any
 from torch import nn
 
 from diptych.configs.errors import UserError
-from diptych.configs.schema import FIELDS
-from diptych.configs.values import convert
+from diptych.configs.settings import convert
 from diptych.models.backbones.encoders import skeleton
 from diptych.models.weights.folding import State
 
-SETTINGS = ("model", "stem", "channels", "input_size", "mean", "std", "pixel_range")
+SETTINGS = ("model", "stem", "features", "channels", "input_size", "mean", "std", "pixel_range")
 
 
 class DownloadFailed(UserError):
@@ -36,7 +35,7 @@ class Weights:
 
 def known_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """The SETTINGS among `values`, checked and typed as flags are."""
-    return {name: convert(FIELDS, name, values[name]) for name in SETTINGS if values.get(name) is not None}
+    return {name: convert(name, values[name]) for name in SETTINGS if values.get(name) is not None}
 
 
 def check_version(path: Path, version: Any, newest: int) -> None:

@@ -4,11 +4,10 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from diptych.configs.errors import UserError
-from diptych.engine.run.checkpoint import FORMAT_VERSION
-from diptych.engine.weights.base import Weights, check_version, known_settings, skeleton_for
+from diptych.engine.run.checkpoint import SavedModel
+from diptych.engine.run.config_file import read_config
+from diptych.engine.weights.base import Weights, known_settings, skeleton_for
 from diptych.models.backbones.names import parse_name, plain_name
 from diptych.models.weights import layouts
 from diptych.models.weights.folding import State
@@ -17,23 +16,16 @@ from diptych.models.weights.matching import match_backbone
 log = logging.getLogger("diptych")
 
 
-def is_own_checkpoint(content: Any) -> bool:
-    return isinstance(content, dict) and "format_version" in content and isinstance(content.get("args"), dict)
-
-
-def read_own_checkpoint(path: Path, content: dict[str, Any]) -> Weights:
-    check_version(path, content["format_version"], FORMAT_VERSION)
-    settings = known_settings(content["args"])
-    module = layouts.find_tensors(content)
-    is_classifier = not content["is_pretrain"]
+def read_own_checkpoint(path: Path, saved: SavedModel) -> Weights:
+    settings = known_settings(saved.args)
     return Weights(
         str(path),
         settings,
-        backbone=layouts.under(layouts.SPARK_PREFIX, module) or layouts.under("encoder.", module),
-        module=module,
-        method=content["args"].get("method"),
-        classes=list(content["classes"]) if is_classifier else None,
-        head=layouts.under("head.", module) if is_classifier else None,
+        backbone=layouts.under(layouts.SPARK_PREFIX, saved.module) or layouts.under("encoder.", saved.module),
+        module=saved.module,
+        method=saved.args.get("method"),
+        classes=saved.classes,
+        head=layouts.under("head.", saved.module) if saved.classes else None,
         standardized=parse_name(settings["model"]).standardized,
     )
 
@@ -44,10 +36,10 @@ def settings_of_run(path: Path, backbone: State) -> dict[str, Any] | None:
     if path.name != "encoder.pth" or not config_file.is_file():
         return None
     try:
-        settings = known_settings(yaml.safe_load(config_file.read_bytes()))
+        settings = known_settings(read_config(path.parent))
         settings["model"] = plain_name(settings["model"])
         match_backbone(backbone, skeleton_for(settings))
-    except (yaml.YAMLError, AttributeError, KeyError, UserError):
+    except (KeyError, UserError):
         log.warning(f"{config_file} does not describe {path.name} and is ignored.")
         return None
     return settings

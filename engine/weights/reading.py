@@ -4,10 +4,11 @@ import dataclasses
 from pathlib import Path
 
 from diptych.configs.errors import UserError
+from diptych.engine.run.checkpoint import as_saved_model
 from diptych.engine.weights.base import Weights
 from diptych.engine.weights.files import RUN_FILES, read_file
 from diptych.engine.weights.from_checkpoint import read_foreign_checkpoint
-from diptych.engine.weights.from_run import is_own_checkpoint, read_own_checkpoint
+from diptych.engine.weights.from_run import read_own_checkpoint
 from diptych.engine.weights.from_timm import download_timm, read_timm_folder
 from diptych.engine.weights.from_transformers import (
     WEIGHT_FILES,
@@ -62,6 +63,7 @@ def _from_path(path: Path) -> Weights:
             f"--init_weight {path} does not exist. Give a run folder, a file of weights, hf:NAME, timm:NAME or random."
         )
     content = read_file(path)
-    if is_own_checkpoint(content) and choice is None:
-        return read_own_checkpoint(path, content)
+    saved = as_saved_model(content, path)
+    if saved and choice is None:
+        return read_own_checkpoint(path, saved)
     return read_foreign_checkpoint(path, content, choice)

@@ -8,7 +8,7 @@ from torch import nn
 
 from diptych.configs.errors import UserError
 from diptych.models.backbones.description import describe
-from diptych.models.backbones.names import MINI, QUICK, parse_name  # noqa: F401
+from diptych.models.backbones.names import parse_name
 from diptych.models.backbones.networks import build_network, native_size
 
 

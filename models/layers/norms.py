@@ -13,7 +13,7 @@ from diptych import dist
 from diptych.configs.errors import UserError
 
 
-class _InTurn(torch.autograd.Function):
+class _GroupedBatchNormFn(torch.autograd.Function):
     """Each group writes into its part of one result. Joining them afterwards costs a copy, and fragments the heap."""
 
     @staticmethod
@@ -44,7 +44,7 @@ class _InTurn(torch.autograd.Function):
 class GroupedBatchNorm(_BatchNorm):
     """Normalises each run of `group_size` rows by its own statistics; with None, all ranks' rows together.
 
-    A forward pass only adds the groups' statistics to `seen`. `RunningStatistics` takes them up after the step.
+    A forward pass only adds the groups' statistics to `seen`. `RunningStatistics` applies them after the step.
     """
 
     running_mean: Tensor
@@ -73,11 +73,11 @@ class GroupedBatchNorm(_BatchNorm):
             if across_ranks or torch.compiler.is_compiling():
                 y, mean_gc, var_gc = self._by_formula(x, groups, across_ranks)
             else:
-                y, mean_gc, var_gc = (self._side_by_side if x.is_cuda else self._in_turn)(x, groups)
+                y, mean_gc, var_gc = (self._side_by_side if x.is_cuda else self._group_by_group)(x, groups)
             self.seen += torch.stack([mean_gc, var_gc, torch.ones_like(var_gc)]).detach().sum(1)
         return y if self.act is None or self.drop is None else self.act(self.drop(y))
 
-    def _in_turn(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _group_by_group(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
         """A kernel call for each group, which then fits a CPU's cache. Momentum 1 makes it report its statistics."""
         means, variances = (self.seen.new_zeros(groups, self.num_features) for _ in range(2))
         if groups == 1:
@@ -85,7 +85,7 @@ class GroupedBatchNorm(_BatchNorm):
             return y, means, variances
         if not x.is_contiguous(memory_format=torch.channels_last):
             x = x.contiguous()  # given `out`, the kernel is silently wrong for any layout but these two
-        return _InTurn.apply(x, self.weight, self.bias, means, variances, self.eps), means, variances
+        return _GroupedBatchNormFn.apply(x, self.weight, self.bias, means, variances, self.eps), means, variances
 
     def _side_by_side(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
         """One kernel call, with the groups as further channels: a GPU would wait on many small launches."""
@@ -142,7 +142,7 @@ class RunningStatistics:
             self.momentum = torch.cat([torch.full_like(n.running_mean, n.momentum or 0.1) for n in self.norms])
 
     def collect(self) -> Tensor:
-        """The sums since the last call, flat, to be added up across ranks and handed to `take_up`."""
+        """The sums since the last call, flat, to be added up across ranks and handed to `update_running_stats`."""
         if not self.norms:
             return torch.zeros(0, device=dist.get_device())
         tables = [norm.seen for norm in self.norms]
@@ -150,7 +150,7 @@ class RunningStatistics:
         torch._foreach_zero_(tables)
         return sums
 
-    def take_up(self, sums: Tensor, ok: Tensor) -> None:
+    def update_running_stats(self, sums: Tensor, ok: Tensor) -> None:
         if not self.norms:
             return
         *totals, groups = sums.view(3, -1).to(self.momentum.dtype)

@@ -1,10 +1,11 @@
-"""The registry. A method is one file here, one `configs/<name>.yaml` with its defaults, and one line below."""
+"""The registry. A method is one file here, one `configs/defaults/<name>.yaml`, and one line below."""
 
 import importlib
-from typing import Any
 
 from diptych.configs.errors import UserError, suggest
+from diptych.models.methods.base import Method
 
+# The name after --method, which is also the file's, and the class in that file.
 METHODS = {
     "moco": "MoCo",
     "mocov3": "MoCoV3",
@@ -12,13 +13,10 @@ METHODS = {
     "simclr": "SimCLR",
     "vicreg": "VICReg",
     "spark": "SparK",
-    "finetune": "Classifier",
 }
 
 
-def get_method(name: str) -> Any:
-    """The class `METHODS[name]` in `models/methods/<name>.py`."""
+def get_method(name: str) -> type[Method]:
     if name not in METHODS:
-        raise UserError(f"There is no method '{name}'. {suggest(name, set(METHODS) - {'finetune'})}")
-    module = "diptych.models.classifier" if name == "finetune" else f"diptych.models.methods.{name}"
-    return getattr(importlib.import_module(module), METHODS[name])
+        raise UserError(f"There is no method '{name}'. {suggest(name, METHODS)}")
+    return getattr(importlib.import_module(f"diptych.models.methods.{name}"), METHODS[name])

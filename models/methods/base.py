@@ -1,16 +1,19 @@
 """What the training loop asks of a method. A method knows nothing of files, logs or devices."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diptych.configs.schema import Config
+from diptych.models.backbones.description import Description
+from diptych.models.parameter_groups import ParameterGroup, parameter_groups
 
 Encodings = dict[str, Tensor]
 Metrics = dict[str, Tensor | float]
+Choices = dict[str, tuple[Any, str]]  # by flag: a value, and the reason that the console gives for it
 
 
 class Inputs(NamedTuple):
@@ -18,17 +21,55 @@ class Inputs(NamedTuple):
     orders: Sequence[Tensor] = ()  # the shuffles that the loss must undo
 
 
-class Method(nn.Module):
-    """Built as `Method(encoder, config)`. A step is `prepare`, `encode`, `loss`, the optimizer, and `after_step`."""
+@dataclass(frozen=True)
+class RunSize:
+    """What a method's defaults may depend on."""
 
-    encoder: Any  # the backbone that is handed on
+    images: int
+    steps: int
+    batch: int
+    backbone: Description
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    """For a method that reads no flag."""
+
+
+class Method(nn.Module):
+    """Built as `Method(encoder, settings)`. A step is `prepare`, `encode`, `loss`, the optimizer, and `after_step`."""
+
+    encoder: Any  # the backbone, which is what the user gets in the end
+
+    # What a method declares. The engine asks for these, and never for the method's name.
+    settings_class: ClassVar[Any] = NoSettings  # a dataclass; each field gets the value of the flag of that name
     view_counts = range(1, 2)  # the numbers of views that it can use
     couples_batch = False  # whether `loss` must see the whole batch at once
+    recomputes_encoder = False  # whether it takes care of --grad_checkpoint itself
+    demo_model = "ws_quick32"  # the backbone for the bundled images
 
     @classmethod
-    def fit(cls, config: Config, images: int) -> dict[str, tuple[Any, str]]:
-        """A value and its reason for each of the method's own settings, used where the setting is unset."""
+    def size_rule(cls, backbone: Description) -> tuple[int, int]:
+        """A fitted input size is a multiple of the first number, and at least the second."""
+        return (backbone.stride, 2 * backbone.stride) if backbone.family == "vit" else (1, 16)
+
+    @classmethod
+    def backbone_defaults(cls, backbone: Description) -> dict[str, float]:
+        """The values of --dp and --ada where those are 0."""
+        return {"dp": 0.0, "ada": 0.999}
+
+    @classmethod
+    def resolve(cls, run: RunSize) -> Choices:
+        """Defaults that depend on the size of the run. Each is used only where its flag is unset."""
         return {}
+
+    def warnings(self, images: int) -> list[str]:
+        """What the user should know about these settings, with this many training images."""
+        return []
+
+    def parameter_groups(self, layer_decay: float) -> list[ParameterGroup]:
+        """What the optimizer trains. A parameter with `requires_grad` off stays frozen."""
+        return parameter_groups(self, self.encoder, layer_decay)
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         """Draw the step's shuffles or masks. `rng` follows from the seed and the step, and is alike on all ranks."""
@@ -48,10 +89,10 @@ class Method(nn.Module):
         It is a tensor so that the host need not wait for the device.
         """
 
-    def sync_average(self) -> None:
+    def reset_ema(self) -> None:
         """Restart any moving average from the trained network, after weights have been loaded into that."""
 
-    def handed_on(self) -> nn.ModuleDict:
+    def export_modules(self) -> nn.ModuleDict:
         """What is scored and saved for use: the `encoder`, and for a classifier its `head`."""
         return nn.ModuleDict({"encoder": self.encoder})
 
@@ -64,7 +105,7 @@ class Method(nn.Module):
 
 
 @torch.no_grad()
-def move_average(average: list[Tensor], online: list[Tensor], momentum: float, ok: Tensor) -> None:
+def update_ema(average: list[Tensor], online: list[Tensor], momentum: float, ok: Tensor) -> None:
     """`average = momentum * average + (1 - momentum) * online`, in fused kernels, if `ok`."""
     if ok.is_cuda:
         steps = list(torch._foreach_sub(online, average))

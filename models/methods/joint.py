@@ -4,28 +4,52 @@ import copy
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diptych.configs.schema import Config, need
 from diptych.dist import BatchShuffleDDP
 from diptych.models.heads import MLP
-from diptych.models.methods.base import Encodings, Inputs, Method, move_average
+from diptych.models.methods.base import Choices, Encodings, Inputs, Method, RunSize, update_ema
+
+
+@dataclass(frozen=True)
+class JointSettings:
+    """These flags are declared in `configs/defaults/joint.yaml`."""
+
+    temperature: float
+    proj_layers: int
+    proj_hidden: int | None  # None: the encoder's width
+    proj_dim: int
+    proj_norm: str
+    proj_ws: bool
+
+
+@dataclass(frozen=True)
+class MomentumSettings(JointSettings):
+    momentum: float
+    momentum_end: float | None  # None: it stays as it starts
 
 
 class JointEmbedding(Method):
+    """Every view goes through the encoder and the projector. A subclass adds the `loss`."""
+
+    settings_class: ClassVar[Any] = JointSettings
     view_counts = range(2, 65)
     couples_batch = True
 
-    def __init__(self, encoder: nn.Module, config: Config) -> None:
+    def __init__(self, encoder: nn.Module, settings: JointSettings) -> None:
         super().__init__()
-        self.encoder, self.temperature = encoder, config.temperature
+        self.encoder = encoder
+        self.temperature = settings.temperature
         width = self.encoder.feature_width
-        self.hidden = config.proj_hidden or width
-        self.projector = MLP(width, self.hidden, config.proj_dim, config.proj_layers, config.proj_norm, config.proj_ws)
+        self.hidden = settings.proj_hidden or width
+        self.projector = MLP(
+            width, self.hidden, settings.proj_dim, settings.proj_layers, settings.proj_norm, settings.proj_ws
+        )
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         """Each view gets a shuffle of its own, or BatchNorm's groups would give the positives away."""
@@ -42,17 +66,19 @@ class JointEmbedding(Method):
 class MomentumMethod(JointEmbedding):
     """The key network is a moving average of the query network, and sees the first two views."""
 
-    def __init__(self, encoder: nn.Module, config: Config) -> None:
-        super().__init__(encoder, config)
-        self.momentum = need(config.momentum)
-        self.momentum_end = self.momentum if config.momentum_end is None else config.momentum_end
+    settings_class: ClassVar[Any] = MomentumSettings
+
+    def __init__(self, encoder: nn.Module, settings: MomentumSettings) -> None:
+        super().__init__(encoder, settings)
+        self.momentum = settings.momentum
+        self.momentum_end = self.momentum if settings.momentum_end is None else settings.momentum_end
         self.key_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
         self.key_projector = copy.deepcopy(self.projector).requires_grad_(False)
         self.symmetric = True
 
     @classmethod
-    def fit(cls, config: Config, images: int) -> dict[str, tuple[Any, str]]:
-        momentum = round(min(0.999, max(0.9, 1 - 50 / need(config.max_steps))), 4)
+    def resolve(cls, run: RunSize) -> Choices:
+        momentum = round(min(0.999, max(0.9, 1 - 50 / run.steps)), 4)
         return {"momentum": (momentum, "the key network catches up about 50 times in the run, within 0.9 to 0.999")}
 
     def query(self, images_bchw: Tensor) -> Tensor:
@@ -74,9 +100,9 @@ class MomentumMethod(JointEmbedding):
     def after_step(self, progress: float, ok: Tensor) -> None:
         momentum = self.momentum_end + (self.momentum - self.momentum_end) * (1 + math.cos(math.pi * progress)) / 2
         average: list[Tensor] = [*self.key_encoder.parameters(), *self.key_projector.parameters()]
-        move_average(average, [*self.encoder.parameters(), *self.projector.parameters()], momentum, ok)
+        update_ema(average, [*self.encoder.parameters(), *self.projector.parameters()], momentum, ok)
 
-    def sync_average(self) -> None:
+    def reset_ema(self) -> None:
         self.key_encoder.load_state_dict(self.encoder.state_dict())
         self.key_projector.load_state_dict(self.projector.state_dict())
 
@@ -84,10 +110,10 @@ class MomentumMethod(JointEmbedding):
 class PredictorMethod(MomentumMethod):
     """Queries pass through a predictor, which the key network lacks."""
 
-    def __init__(self, encoder: nn.Module, config: Config) -> None:
-        super().__init__(encoder, config)
+    def __init__(self, encoder: nn.Module, settings: MomentumSettings) -> None:
+        super().__init__(encoder, settings)
         width = self.projector.out_width
-        self.predictor = MLP(width, self.hidden, width, 2, config.proj_norm, config.proj_ws)
+        self.predictor = MLP(width, self.hidden, width, 2, settings.proj_norm, settings.proj_ws)
 
     def query(self, images_bchw: Tensor) -> Tensor:
         return self.predictor(self.project(images_bchw))

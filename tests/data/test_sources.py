@@ -197,7 +197,6 @@ def test_pack_keeps_names_labels_and_splits_and_shrinks(images, tmp_path):
     plain, packed = open_data([images]), open_data([tmp_path / "packed"])
     assert listing(packed.train) == listing(plain.train) and listing(packed.val) == listing(plain.val)
     np.testing.assert_allclose(packed.all.read(5), plain.all.read(5).reshape(8, 2, 8, 2, 3).mean((1, 3)), atol=0.51)
-    assert "already holds" in refused("pack", "--data_path", images, "--out", tmp_path / "packed")
     assert "data folder" in refused("pack", "--data_path", images, "--out", images / "packed")
     os.truncate(tmp_path / "packed/pixels.diptych", 100)
     with pytest.raises(UserError, match="incomplete"):

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms as T
 
-from diptych.configs.schema import Config
+from diptych.configs.settings import Asked
 from diptych.data.views import on_device as device_views
 from diptych.data.views import params as vp
 from diptych.data.views.maker import EvalTransform, ViewMaker
@@ -26,7 +26,7 @@ def picture(height=72, width=96, channels=3):
 
 
 def maker(size=(48, 48), **settings):
-    return ViewMaker.from_config(Config.from_dict(settings), size)
+    return ViewMaker.from_config(Asked(settings), size)
 
 
 def statistics(views_nhwc):

@@ -1,7 +1,6 @@
 """Exports, opened by the lines that the command prints, in the libraries that they are for."""
 
 import json
-import logging
 import pickle
 
 import numpy as np
@@ -16,9 +15,8 @@ from test_weights import RUN, make_run, opened
 from torch import nn
 
 from conftest import checkpoint, run_main
+from diptych import export
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
-from diptych.engine.commands import export
 from diptych.engine.export import to_onnx, to_timm
 from diptych.engine.weights import read_weights
 from diptych.models.backbones.encoders import get_encoder
@@ -34,16 +32,9 @@ def without_gradients():
 
 
 @pytest.fixture
-def exported(caplog, monkeypatch):
+def exported():
     """Exports, and returns the lines that the command gives for loading the result."""
-    monkeypatch.setattr(logging.getLogger("diptych"), "propagate", True)
-    caplog.set_level(logging.INFO, "diptych")
-
-    def run(weights, target, out):
-        export.run(Config(init_weight=str(weights), format=target, out=str(out)))
-        return caplog.messages[-1].removeprefix("To load it:").strip()
-
-    return run
+    return lambda weights, target, out: export(init_weight=weights, format=target, out=out).usage
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +157,7 @@ def test_detectron2_gets_its_documented_names_and_settings(depth, blocks, convol
 )
 def test_a_target_that_cannot_hold_the_model_names_one_that_can(flags, target, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        export.run(Config.from_dict(flags | {"init_weight": "random", "format": target, "out": str(tmp_path / "o")}))
+        export(init_weight="random", format=target, out=tmp_path / "o", **flags)
     assert not list(tmp_path.iterdir())
 
 
@@ -194,7 +185,7 @@ def test_nothing_of_the_users_is_overwritten_and_a_missing_package_is_named(expo
     for target, out, message in [
         ("torchvision", tmp_path / "encoder.pth", "would overwrite"),
         ("onnx", tmp_path / "config.yaml", "would overwrite"),
-        ("timm", tmp_path, "would overwrite|not empty"),
+        ("timm", tmp_path, "would overwrite"),
         ("onnx", tmp_path.parent, "is a folder"),
         ("onnx", tmp_path / "config.yaml" / "m.onnx", "Cannot write"),
         ("onnx", tmp_path / "m.onnx", "needs onnx_absent.* pip install"),

@@ -15,7 +15,6 @@ import torch
 from conftest import TINY, assert_same_run, checkpoint, losses, refused, rows, run_main, start_main
 from diptych import dist
 from diptych.engine.run.checkpoint import DamagedCheckpoint, read_checkpoint
-from diptych.engine.training.loop import Trainer
 from diptych.engine.training.step import Stepper
 from diptych.models.methods.moco import MoCo
 
@@ -217,7 +216,7 @@ def test_lasting_nan_stops_the_run_with_the_last_good_checkpoint(base, tmp_path)
 
 
 def ask_for_too_much_memory():
-    Trainer._train_on = lambda *_: torch.empty(2**55)
+    Stepper.__call__ = lambda *_: torch.empty(2**55)
 
 
 def test_out_of_memory_names_the_flags_that_help(base, tmp_path):

@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +11,9 @@ from PIL import Image
 from test_scores import sklearn_knn
 from test_weights import make_run
 
-from conftest import make_images, rows, run_main, run_ranks
+from conftest import make_images, monitor_of, rows, run_main, run_ranks
+from diptych import embed, knn, linear, predict
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
-from diptych.data.pixels import PixelFormat
-from diptych.data.sources.opening import open_data
-from diptych.engine.commands import embed, knn, linear, predict
-from diptych.engine.training.monitor import Monitor
 from diptych.models.backbones.encoders import get_encoder
 
 CLASSES = ["a", "b", "c"]
@@ -47,9 +42,7 @@ def model(tmp_path_factory):
 
 
 def call(command, data_path, init_weight, **flags):
-    flags = {name: str(value) if isinstance(value, Path) else value for name, value in flags.items()}
-    settings = {"data_path": [str(data_path)], "init_weight": str(init_weight), "precision": "fp32"}
-    command.run(Config.from_dict(settings | flags))
+    return command(data_path=data_path, init_weight=init_weight, **{"precision": "fp32"} | flags)
 
 
 def by_hand(encoder, folder, paths):
@@ -72,8 +65,7 @@ def everything(data, run, out):
     call(knn, data, run, **flags)
     call(linear, data, run, **flags)
     torch.manual_seed(0)
-    config = Config.from_dict(SETTINGS | {"precision": "fp64"})
-    monitor = Monitor(config, open_data([str(data)]), PixelFormat(3, None), out)
+    monitor = monitor_of(data, **SETTINGS, precision="fp64")
     found = [monitor.score(get_encoder("mini4").double(), step, untrained=True) for step in (0, 1)]
     return found[1] | {"pixels": monitor.raw_pixel_knn()}
 

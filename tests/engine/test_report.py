@@ -15,15 +15,12 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 from torch import nn
 
-from conftest import TINY, make_images, run_main
+from conftest import TINY, make_images, monitor_of, run_main
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
-from diptych.data.pixels import PixelFormat
-from diptych.data.sources.opening import open_data
-from diptych.engine.commands.report import write_report
-from diptych.engine.report import report_data as evidence
-from diptych.engine.report.verdict import Run, judge
-from diptych.engine.training.monitor import Monitor, RawPixels
+from diptych.engine.report import pictures, report_data
+from diptych.engine.report.page import write_report
+from diptych.engine.report.verdict import RunHistory, judge
+from diptych.models.backbones.raw_pixels import RawPixels
 
 TRAINING = {"loss": 4.0, "chance_loss": 6.9, "pos_cos": 0.8, "neg_cos": 0.1, "data_wait": 0.1, "lr": 0.1}
 PUBLIC = {"init_weight": "timm:resnet18"}
@@ -40,7 +37,7 @@ def history(gain=None, steps=200, images=5000, settings=None, training=None, **l
             scores[1] |= {"val_top1": 60.0 + gain, "val_balanced": 50.0}
     scores[1] |= last
     rows = [TRAINING | {"step": step} | (training or {}) for step in range(steps // 5, steps + 1, steps // 5)]
-    return Run(rows, scores, settings or {}, images, queries=1000, commonest_share=55.0)
+    return RunHistory(rows, scores, settings or {}, images, queries=1000, commonest_share=55.0)
 
 
 @pytest.mark.parametrize(
@@ -102,19 +99,15 @@ def write_run(folder, rows, **settings):
     (folder / "config.yaml").write_text(yaml.safe_dump(settings))
 
 
-def watch(data, folder, method="moco"):
-    config = Config.from_dict({"input_size": 16, "mean": [0.5] * 3, "std": [0.25] * 3, "method": method})
-    return Monitor(config, open_data([str(data)]), PixelFormat(3, None), folder)
-
-
 def test_odd_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     classes, name = ["<script>alert(1)", "{{ 7 * 7 }} &amp; ü"], '"><img src=x onerror=alert(2)>'
     for side in ("train", "val"):
         for file in sorted(make_images(tmp_path / "data" / side, 5, classes=classes).glob("*/*")):
             file.rename(file.with_name(name + os.fsdecode(b"\xe9") + file.name))  # and not valid UTF-8
-    monitor, head = watch(tmp_path / "data", tmp_path, "finetune"), nn.Linear(768, 2)
+    monitor, head = monitor_of(tmp_path / "data", method="finetune"), nn.Linear(768, 2)
     rows = [{"step": step} | monitor.score(RawPixels(), step, untrained=False, head=head) for step in (0, 5)]
-    monitor.write_evidence([torch.zeros(3, 16, 16, 3, dtype=torch.uint8)])
+    views = [torch.zeros(3, 16, 16, 3, dtype=torch.uint8)]
+    report_data.save(tmp_path, pictures.collect_report_data(monitor, views, 10))
     write_run(tmp_path, [*rows, TRAINING | {"step": 5}], exp_name="</title><iframe>", model="<u>", **FINETUNE)
     write_report(tmp_path)
 
@@ -138,7 +131,7 @@ class Stripes(nn.Module):
 
 
 def test_the_gain_is_against_step_0_on_the_same_images_also_after_a_resume(images, tmp_path):
-    first, resumed, elsewhere = watch(images, tmp_path), watch(images, tmp_path), watch(images / "train", tmp_path)
+    first, resumed, elsewhere = monitor_of(images), monitor_of(images), monitor_of(images / "train")
     start = first.score(RawPixels(1), 0, untrained=False)
     torch.save(first.state_dict(), tmp_path / "state")
     for monitor in (resumed, elsewhere):
@@ -152,9 +145,9 @@ def test_the_confusion_matrix_matches_scikit_learn_and_keeps_every_image(monkeyp
     labels_n, predicted_n = np.random.default_rng(0).integers(5, size=(2, 200))
     predicted_n[labels_n == 1] = 1
     expected = confusion_matrix(labels_n, predicted_n)
-    assert evidence.confusion_table(predicted_n, labels_n, "abcde")["counts"] == expected.tolist()
-    monkeypatch.setattr(evidence, "SHOWN_CLASSES", 4)
-    table = evidence.confusion_table(predicted_n, labels_n, "abcde")
+    assert pictures.confusion_table(predicted_n, labels_n, "abcde")["counts"] == expected.tolist()
+    monkeypatch.setattr(pictures, "SHOWN_CLASSES", 4)
+    table = pictures.confusion_table(predicted_n, labels_n, "abcde")
     assert table["classes"] == list("acde") and table["counts"] == expected[[0, 2, 3, 4]][:, [0, 2, 3, 4, 1]].tolist()
 
 
@@ -163,7 +156,7 @@ def test_a_killed_diverged_run_with_another_commands_rows_is_still_judged(tmp_pa
     write_run(tmp_path, [*rows, {"step": 3, "command": "knn", "effective_rank": 9.0, "gain": 9, "gain_margin": 1}])
     with open(tmp_path / "metrics.jsonl", "a") as file:
         file.write('{"step": 4, "lo')
-    assert write_report(tmp_path) == "Collapsed: the loss is no longer a finite number."
+    assert write_report(tmp_path).headline == "Collapsed: the loss is no longer a finite number."
 
 
 def test_what_is_no_run_or_is_damaged_is_refused(tmp_path):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from conftest import ROOT, TINY, assert_same_run, checkpoint, losses, make_images, refused, rows, run_main
+from diptych.models.methods import METHODS
 
-METHODS = ["moco", "mocov3", "byol", "simclr", "vicreg", "spark"]
 FINETUNE = "finetune --mixup 0.5 --cutmix 1 --dp 0.2 --ema 0.9 --erase_p 0.5 --auto_augment rand-m9 --layer_decay 0.8"
 
 

@@ -5,8 +5,8 @@ import pytest
 
 from conftest import make_images
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
-from diptych.data.sources.opening import from_arrays
+from diptych.configs.sections import DataSettings
+from diptych.data.sources.arrays import from_arrays
 from diptych.engine.evaluation.splits import hold_out, labelled_splits, open_labelled, stratified_sample
 
 
@@ -51,7 +51,7 @@ def test_a_csv_column_keeps_patients_on_one_side(tmp_path):
     (tmp_path / "list.csv").write_text("\n".join(["path,label,patient", *rows]))
 
     def patients(**flags):
-        splits = open_labelled(Config(data_path=(str(tmp_path / "list.csv"),), **flags))
+        splits = open_labelled(DataSettings(data_path=(str(tmp_path / "list.csv"),), **flags), 0)
         return [{int(name[-7:-4]) // 2 for name in names(side)} for side in (splits.train, splits.val)]
 
     train, val = patients(group_column="patient")

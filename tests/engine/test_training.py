@@ -140,9 +140,9 @@ def test_collapse_is_warned_of_as_it_happens(tmp_path):
 
 
 def slow_down_reading():
-    from diptych.engine.training import run_logger as journal
+    from diptych.engine.training import run_logger
 
-    read, journal.WAITING_SECONDS = Source.read, 0.1
+    read, run_logger.WAITING_SECONDS = Source.read, 0.1
     Source.read = lambda *args, **options: time.sleep(0.02) or read(*args, **options)
 
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from conftest import run_ranks
-from diptych.configs.schema import Config
-from diptych.engine.training.build import build_method
+from conftest import resolved, run_ranks
+from diptych.engine.training.build import build_encoder, build_method
+from diptych.engine.training.tasks import get_task
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.heads import MLP
 from diptych.models.layers.convolutions import Conv2d, Linear, StemPool
@@ -20,8 +20,8 @@ YES, NO = torch.tensor(True), torch.tensor(False)
 
 
 def tiny_method(name, **settings):
-    base = {"model": "ws_mini4", "channels": 3, "stem": "standard", "dp": 0, "input_size": 16, "bn_group_size": 2}
-    return build_method(Config.from_dict(base | {"method": name, "momentum": 0.9, "queue_size": 6} | settings), [])
+    settings, task = resolved(method=name, momentum=0.9, queue_size=6, **settings), get_task(name)
+    return build_method(settings, task, build_encoder(settings, task), [])
 
 
 def assert_same_function(found, expected, inputs):
@@ -65,7 +65,7 @@ def test_the_stems_pool_is_relu_then_max_pool_even_with_ties_and_keeps_no_large_
     assert_same_function(found, F.max_pool2d(x.relu(), 3, 2, 1), [x])
 
 
-@pytest.mark.parametrize("way", ["_in_turn", "_side_by_side", "_by_formula"])
+@pytest.mark.parametrize("way", ["_group_by_group", "_side_by_side", "_by_formula"])
 @pytest.mark.parametrize("shape", [(12, 5), (12, 5, 3, 2)])
 def test_each_way_of_grouping_is_batch_norm_on_each_group(way, shape):
     plain = nn.BatchNorm1d(5).double()
@@ -105,7 +105,7 @@ def test_running_statistics_move_once_a_step_to_the_mean_over_groups():
     for ok in (NO, YES):
         norm(x[:8]), norm(x[8:])
         assert not norm.running_mean.any()
-        statistics.take_up(statistics.collect(), ok)
+        statistics.update_running_stats(statistics.collect(), ok)
     torch.testing.assert_close(norm.running_mean, 0.1 * x.mean(0))
     torch.testing.assert_close(norm.running_var, 0.9 + 0.1 * x.view(4, 4, 3).var(1).mean(0))
 

@@ -12,21 +12,23 @@ import timm
 import torch
 
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config
+from diptych.configs.settings import Asked
+from diptych.models.backbones.description import describe
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.layers.norms import group_batch_norms
-from diptych.models.methods.base import Inputs
-from diptych.models.methods.spark.method import SparK
+from diptych.models.methods.base import Inputs, RunSize
+from diptych.models.methods.spark.method import SparK, SparKSettings, decoder_width_for
 
 KNOWN = json.loads(Path(__file__).with_name("spark_known_answer.json").read_text())
 
 
 def build(model="ws_mini4", **settings):
     torch.manual_seed(0)
-    config = Config.from_dict({"method": "spark", "input_size": "24x32", "channels": 3} | settings)
-    encoder = get_encoder(model, channels=config.channels, drop_path=config.dp or 0.0)
-    method = SparK(encoder, config)
-    group_batch_norms(method, config.bn_group_size)
+    flags = {"input_size": "24x32", "channels": 3} | settings
+    encoder = get_encoder(model, channels=flags["channels"], drop_path=flags.get("dp", 0.0))
+    flags["decoder_width"] = decoder_width_for(encoder.feature_width)
+    method = SparK(encoder, Asked(flags).section(SparKSettings))
+    group_batch_norms(method, flags.get("bn_group_size"))
     return method.to(memory_format=torch.channels_last)
 
 
@@ -127,7 +129,7 @@ def test_it_compiles_to_one_graph():
 
 def test_convnext_under_autocast_trains_all_but_its_head():
     encoder = timm.create_model("convnext_tiny", num_classes=0, depths=(1, 1, 1, 1), dims=(8, 16, 24, 32))
-    method = SparK(encoder, Config(input_size=(64, 96), decoder_width=32))
+    method = SparK(encoder, SparKSettings(0.6, 32, (64, 96), 3, False))
     inputs = draw(method)
     with torch.autocast("cpu", torch.bfloat16):
         rebuilt = method(inputs.tensors)["rebuilt"]
@@ -164,5 +166,14 @@ def test_an_input_that_cannot_be_masked_is_refused(settings, message):
     [("ws_mini4", 32, 0), ("ws_resnet18", 256, 0), ("ws_resnet50_gn", 768, 0.05), ("timm:convnext_small", 768, 0.2)],
 )
 def test_defaults_follow_the_model(model, width, drop_path):
-    assert SparK.fit(Config(model=model, input_size=(64, 64)), 100)["decoder_width"][0] == width
-    assert SparK.default_drop_path(model) == drop_path
+    assert SparK.resolve(RunSize(100, 10, 4, describe(model)))["decoder_width"][0] == width
+    assert SparK.backbone_defaults(describe(model))["dp"] == drop_path
+
+
+@pytest.mark.parametrize(
+    ("model", "stem"), [("resnet18", "standard"), ("resnet18", "small"), ("mini4", "standard"), ("mini4", "small")]
+)
+def test_a_fitted_input_size_is_made_of_the_patches_that_are_masked(model, stem):
+    unit, least = SparK.size_rule(describe(model, stem))
+    method = SparK(get_encoder(model, stem=stem), SparKSettings(0.6, 32, (least + unit, least), 3, False))
+    assert unit == method.patch

@@ -1,30 +1,13 @@
-"""Optimizers, and which parameters get which rate and decay."""
+"""Optimizers by name, and steps that a flag on the device can skip."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
-from timm.optim import Lamb, Lars, param_groups_layer_decay
-from torch import Tensor, nn
+from timm.optim import Lamb, Lars
+from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
 from diptych.utils.optim.muon import Muon
-
-NEVER_DECAYED = ("token", "pos_embed")  # beside biases and norms
-
-
-def parameter_groups(method: nn.Module, backbone: nn.Module, layer_decay: float = 1.0) -> list[dict[str, Any]]:
-    """Groups marked with `backbone`, `lr_scale` and `decays`, which the schedule turns into rates."""
-    scales = {id(parameter): 1.0 for parameter in backbone.parameters()}
-    if layer_decay < 1:
-        for group in param_groups_layer_decay(backbone, layer_decay=layer_decay):
-            scales |= {id(parameter): group["lr_scale"] for parameter in group["params"]}
-    groups = defaultdict(list)
-    for name, parameter in method.named_parameters():
-        if parameter.requires_grad:
-            decays = parameter.ndim > 1 and not any(word in name for word in NEVER_DECAYED)
-            groups[id(parameter) in scales, scales.get(id(parameter), 1.0), decays].append(parameter)
-    return [dict(zip(("backbone", "lr_scale", "decays"), key), params=members) for key, members in groups.items()]
 
 
 def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999) -> Optimizer:

@@ -8,6 +8,11 @@ from torch.optim import Optimizer
 FLOOR = 0.001  # of the peak rate
 
 
+def is_due(interval: int | None, step: int) -> bool:
+    """Whether something that happens every `interval` steps happens at this one. With 0 or None it never does."""
+    return step % interval == 0 if interval else False
+
+
 def cosine(start: float, end: float, progress: float) -> float:
     return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
 

@@ -1,6 +1,6 @@
 """SparK: a convolutional network sees some patches of an image, and a decoder rebuilds the others."""
 
-import re
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,31 +11,44 @@ from torch import Tensor, nn
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.schema import Config, need
-from diptych.models.methods.base import Encodings, Inputs, Method, Metrics
+from diptych.models.backbones.description import Description
+from diptych.models.methods.base import Choices, Encodings, Inputs, Method, Metrics, RunSize
 from diptych.models.methods.spark.decoder import Decoder
 from diptych.models.methods.spark.sparse import Cells, SparseEncoder
-from diptych.models.weights.layouts import skeleton
 
 DROP_PATH = {"resnet50": 0.05, "convnext_small": 0.2, "convnext_base": 0.3, "convnext_large": 0.4}
 PUBLISHED_WIDTH = 768
 PICTURES = 16
 
 
+@dataclass(frozen=True)
+class SparKSettings:
+    mask: float
+    decoder_width: int
+    input_size: tuple[int, int]
+    channels: int
+    grad_checkpoint: bool
+
+
 class SparK(Method):
     """The attributes' names are those in the authors' checkpoints."""
 
-    def __init__(self, encoder: nn.Module, config: Config) -> None:
-        super().__init__()
-        channels, size = config.channels or 3, need(config.input_size)
-        self.sparse_encoder = SparseEncoder(encoder, channels, config.grad_checkpoint)
-        self.patch, widths = self.sparse_encoder.patch, self.sparse_encoder.widths
-        self.grid, self.keep = plan_mask(size, self.patch, config.mask)
+    settings_class = SparKSettings
+    recomputes_encoder = True
+    demo_model = "ws_mini32"
 
-        width = config.decoder_width or decoder_width_for(self.encoder.feature_width)
+    def __init__(self, encoder: nn.Module, settings: SparKSettings) -> None:
+        super().__init__()
+        channels = settings.channels
+        size = settings.input_size
+        self.sparse_encoder = SparseEncoder(encoder, channels, settings.grad_checkpoint)
+        self.patch, widths = self.sparse_encoder.patch, self.sparse_encoder.widths
+        self.grid, self.keep = plan_mask(size, self.patch, settings.mask)
+
+        width = settings.decoder_width
         if width < self.patch:
             raise UserError(f"--decoder_width {width} halves to nothing for this model. Use {self.patch} or more.")
-        self.dense_decoder = Decoder(width, self.patch, channels, config.grad_checkpoint)
+        self.dense_decoder = Decoder(width, self.patch, channels, settings.grad_checkpoint)
         norm = LayerNorm2d if any(isinstance(layer, nn.LayerNorm) for layer in encoder.modules()) else nn.BatchNorm2d
         self.densify_norms = nn.ModuleList(norm(w) for w in widths)
         self.densify_projs = nn.ModuleList([nn.Identity() if widths[0] == width else nn.Conv2d(widths[0], width, 1)])
@@ -49,14 +62,19 @@ class SparK(Method):
         return self.sparse_encoder.sp_cnn
 
     @classmethod
-    def fit(cls, config: Config, images: int) -> dict[str, tuple[Any, str]]:
-        encoder: Any = skeleton(need(config.model), input_size=config.input_size)
-        reason = f"half the encoder's {encoder.feature_width} features, or the published 768 from 768 features up"
-        return {"decoder_width": (decoder_width_for(encoder.feature_width), reason)}
+    def size_rule(cls, backbone: Description) -> tuple[int, int]:
+        return backbone.stride, max(32, 2 * backbone.stride)
 
     @classmethod
-    def default_drop_path(cls, model_name: str) -> float:
-        return DROP_PATH.get(re.sub(r"^(timm:|ws_)|(_gn|\..*)$", "", model_name), 0.0)
+    def backbone_defaults(cls, backbone: Description) -> dict[str, float]:
+        """The published values."""
+        beta2 = 0.999 if backbone.family == "convnext" else 0.95
+        return {"dp": DROP_PATH.get(backbone.architecture, 0.0), "ada": beta2}
+
+    @classmethod
+    def resolve(cls, run: RunSize) -> Choices:
+        reason = f"half the encoder's {run.backbone.width} features, or the published 768 from 768 features up"
+        return {"decoder_width": (decoder_width_for(run.backbone.width), reason)}
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         """Masks are drawn for the global batch, so an image's mask does not depend on the rank that holds it."""

@@ -1,60 +1,78 @@
-"""Scores during training, always on the same images, and the pictures that the report shows of them."""
+"""Scores during training, always on the same images."""
 
 import copy
 import logging
 import zlib
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from diptych import dist
-from diptych.configs.schema import Config
-from diptych.data.decoding.formats import Unreadable
+from diptych.configs.sections import DataSettings
+from diptych.configs.settings import Settings
 from diptych.data.loader import Batch
-from diptych.data.pixels import PixelFormat, to_preview
+from diptych.data.sources.cache import release_freed_memory
 from diptych.data.sources.source import Source, Splits
 from diptych.engine.evaluation import scores
 from diptych.engine.evaluation.evaluator import CALIBRATION_IMAGES, Evaluator, Results
 from diptych.engine.evaluation.splits import (
     SPLIT_SEED,
     TooFewLabels,
+    held_out_side,
     labelled_splits,
     open_eval_path,
     stratified_sample,
 )
-from diptych.engine.report import report_data as evidence
+from diptych.models.backbones.features import with_features
+from diptych.models.backbones.raw_pixels import RawPixels
 
 log = logging.getLogger("diptych")
 
 STATE_VERSION = 1
-EVAL_IMAGES = 5000
 QUERY_SHARE = 0.4  # of the images; the queries set the uncertainty, the bank the level
 LEAST_PER_CLASS = 10
 CACHE_VALUES = 2**27  # prepared images stay in memory up to this many numbers a rank
-SHOWN_QUERIES, SHOWN_NEIGHBOURS, SHOWN_VIEWS, SHOWN_IMAGES = 6, 6, 4, 13
+SHOWN_QUERIES = 6
+SHOWN_NEIGHBOURS = 6
+
+
+class ScoredImages(NamedTuple):
+    """Held-out `queries` look for their neighbours in a `bank` of training images."""
+
+    bank: Source
+    queries: Source
+    labelled: bool
 
 
 class Monitor:
-    """Held-out `queries` look for their neighbours in a `bank` of training images.
+    """Scoring is collective."""
 
-    All but `write_evidence` is collective.
-    """
-
-    def __init__(self, config: Config, splits: Splits, pixel_format: PixelFormat, run_dir: Path) -> None:
-        self.evaluator = Evaluator(config, pixel_format)
-        self.run_dir, self.seed, self.knn_k = run_dir, config.seed, config.knn_k
-        self.training_images = len(splits.train)
-        self.bank, self.queries, self.labelled = _choose_images(config, splits)
-        self.images_per_score = len(self.bank) + len(self.queries)
-        values = self.images_per_score * pixel_format.channels * self.evaluator.size[0] * self.evaluator.size[1]
+    def __init__(self, images: ScoredImages, settings: Settings) -> None:
+        self.bank, self.queries, self.labelled = images
+        self.evaluator = Evaluator(settings.inputs, settings.compute)
+        self.seed = settings.run.seed
+        self.knn_k = settings.scoring.knn_k
+        self.features = settings.backbone.features
+        self.starts_untrained = settings.run.init_weight in (None, "random")
+        height, width = settings.inputs.input_size
+        values = (len(self.bank) + len(self.queries)) * settings.inputs.channels * height * width
         self.cache: dict[Source, list[Batch]] | None = {} if values <= CACHE_VALUES * dist.get_world_size() else None
         self.shown = np.random.default_rng(SPLIT_SEED).permutation(len(self.queries))[:SHOWN_QUERIES].tolist()
         self.start: dict[str, Any] = {}  # what step 0 gave
         self.latest: dict[str, Any] = {}
+
+    def score_run(self, modules: nn.ModuleDict, step: int) -> dict[str, float]:
+        """The scores of a method's `export_modules`. Step 0 also gets the score of raw pixels."""
+        encoder = with_features(modules["encoder"], self.features)
+        head = modules["head"] if "head" in modules else None  # noqa: SIM401 (a ModuleDict has no `get`)
+        found = self.score(encoder, step, untrained=step == 0 and self.starts_untrained, head=head)
+        if step == 0 and (pixels := self.raw_pixel_knn()) is not None:
+            found["raw_pixel_knn_top1"] = pixels
+        release_freed_memory()
+        return found
 
     def score(
         self, encoder: nn.Module, step: int, *, untrained: bool, head: nn.Module | None = None
@@ -107,25 +125,6 @@ class Monitor:
         else:
             log.warning("The images scored are not those of step 0, so the report cannot compare with that step.")
 
-    def write_evidence(self, sample_views: Sequence[Any] | None = None) -> None:
-        """`sample_views` is a training batch's (B, H, W, C) views. Only the master does anything."""
-        if not dist.is_master():
-            return
-        views = [np.asarray(view[:SHOWN_IMAGES]) for view in sample_views or [] if view.ndim == 4]
-        found: dict[str, Any] = {
-            "step": self.latest.get("step", 0),
-            "images": self.training_images,
-            "views": [[evidence.thumbnail(to_preview(image)) for image in view] for view in views[:SHOWN_VIEWS]],
-            "neighbours": [self._neighbour_row(query) for query in self.latest.get("neighbours", {})],
-        }
-        if "predicted" in self.latest:
-            predicted_q = self.latest["predicted"].cpu().numpy()
-            predicted_q, labels_q = predicted_q[predicted_q >= 0], self.queries.labels[predicted_q >= 0]
-            found |= {"queries": len(labels_q), "commonest_share": 100 * np.bincount(labels_q).max() / len(labels_q)}
-            if self.latest["classifier"]:
-                found["confusion"] = evidence.confusion_table(predicted_q, labels_q, self.queries.classes)
-        evidence.save_evidence(self.run_dir, found)
-
     def _batches(self, source: Source) -> Iterable[Batch]:
         if self.cache is None:
             return self.evaluator.batches(source)
@@ -152,54 +151,26 @@ class Monitor:
         labels_qk = bank["labels"][position_qk[:, :k]].clamp(min=0)
         return scores.knn_vote(similarity_qk[:, :k], labels_qk, max(len(self.bank.classes), 1)), position_qk
 
-    def _neighbour_row(self, query: int) -> dict[str, Any]:
-        before = self.start.get("neighbours", {}).get(query, [])
-        after = self.latest["neighbours"][query] if self.latest["step"] else []
-        return {
-            "query": self._picture(self.queries, query),
-            "before": [self._picture(self.bank, index) for index in before],
-            "after": [self._picture(self.bank, index) for index in after],
-        }
-
-    def _picture(self, source: Source, index: int) -> dict[str, str | None]:
-        try:
-            image_hwc = self.evaluator.pixel_format.convert(source.read(index, evidence.THUMBNAIL))
-            image = evidence.thumbnail(to_preview(image_hwc))
-        except Unreadable:
-            image = None
-        label = source.classes[source.labels[index]] if self.labelled else None
-        return {"name": source.name(index), "label": label, "image": image}
-
     def _signature(self) -> int:
         parts = (array for side in (self.bank, self.queries) for array in (side.rows, side.labels))
         return zlib.crc32(np.concatenate(list(parts), dtype=np.int64).tobytes())
 
 
-class RawPixels(nn.Module):
-    """An encoder that has learned nothing: the normalised image itself, averaged down to at most `side` pixels."""
-
-    def __init__(self, side: int = 32) -> None:
-        super().__init__()
-        self.side = side
-
-    def forward(self, images_bchw: Tensor) -> Tensor:
-        height, width = (min(self.side, extent) for extent in images_bchw.shape[2:])
-        return nn.functional.adaptive_avg_pool2d(images_bchw, (height, width)).flatten(1)
+def classifier_images(splits: Splits, count: int) -> ScoredImages:
+    """A classifier is judged on the whole held-out side."""
+    bank = splits.train.subset(stratified_sample(splits.train.labels, count))
+    return ScoredImages(bank, held_out_side(splits), labelled=True)
 
 
-def _choose_images(config: Config, splits: Splits) -> tuple[Source, Source, bool]:
-    """The bank, the queries, and whether they have labels."""
-    count = config.eval_images or EVAL_IMAGES
-    if config.method == "finetune":  # already split, and a classifier is judged on the whole held-out side
-        assert splits.val is not None
-        return splits.train.subset(stratified_sample(splits.train.labels, count)), splits.val, True
-    separate = open_eval_path(config)
+def pretraining_images(splits: Splits, data: DataSettings, count: int, seed: int) -> ScoredImages:
+    """At most `count` images: of --eval_path, else of the data's own labels, else unlabelled ones."""
+    separate = open_eval_path(data)
     try:
         sides = labelled_splits(
             separate or splits,
-            seed=config.seed,
-            val_fraction=config.val_fraction,
-            labels_per_class=config.labels_per_class,
+            seed=seed,
+            val_fraction=data.val_fraction,
+            labels_per_class=data.labels_per_class,
         )
     except TooFewLabels as error:
         if separate:
@@ -210,14 +181,16 @@ def _choose_images(config: Config, splits: Splits) -> tuple[Source, Source, bool
             len(splits.train), min(count, len(splits.train)), replace=False
         )
         cut = min(SHOWN_QUERIES, len(chosen) // 2)
-        return splits.train.subset(np.sort(chosen[cut:])), splits.train.subset(chosen[:cut] if cut else chosen), False
-    bank, queries = sides.train, sides.val
-    assert queries is not None
-    shared, room = np.intersect1d(bank.labels, queries.labels), max(2, count // LEAST_PER_CLASS)
+        bank = splits.train.subset(np.sort(chosen[cut:]))
+        return ScoredImages(bank, splits.train.subset(chosen[:cut] if cut else chosen), labelled=False)
+    bank = sides.train
+    queries = held_out_side(sides)
+    shared = np.intersect1d(bank.labels, queries.labels)
+    room = max(2, count // LEAST_PER_CLASS)
     if len(bank) + len(queries) > count and len(shared) > room:  # an image or two of each class would score noise
         kept = np.random.default_rng(SPLIT_SEED).choice(shared, room, replace=False)
         bank, queries = (side.subset(np.flatnonzero(np.isin(side.labels, kept))) for side in (bank, queries))
         log.info(f"Scores during training use {room} of the {len(shared)} classes; --eval_images makes room for more.")
     asked = min(len(queries), max(round(QUERY_SHARE * count), count - len(bank), 1))
     queries = queries.subset(stratified_sample(queries.labels, asked))
-    return bank.subset(stratified_sample(bank.labels, count - asked)), queries, True
+    return ScoredImages(bank.subset(stratified_sample(bank.labels, count - asked)), queries, labelled=True)

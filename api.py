@@ -1,0 +1,163 @@
+"""Every command as a function. Importing this needs no torch; the first call imports it."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import random
+import signal
+import textwrap
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from diptych.configs.arguments import ask, describe_flag
+from diptych.configs.commands import COMMANDS
+from diptych.configs.errors import Interrupted, UserError
+from diptych.configs.sections import ComputeSettings
+from diptych.configs.settings import FLAGS, Asked, InMemory
+from diptych.engine.results import DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
+
+if TYPE_CHECKING:
+    from diptych.engine.evaluation.encoder import Encoder
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Images: TypeAlias = PathLike | Sequence[PathLike] | Any  # the last is an array of images, or a list of them
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _lists_its_flags(function: Function) -> Function:
+    """Adds the command's flags to the docstring, so that help() shows what --help does."""
+    lines = ["config: a YAML file of these flags, or the name of a recipe"]
+    lines += [f"{name}: {describe_flag(FLAGS[name])}" for name in FLAGS if name in COMMANDS[function.__name__].flags]
+    summary, _, details = (function.__doc__ or "").partition("\n")
+    parts = [summary + "\n" + textwrap.dedent(details), "Keywords:\n" + textwrap.indent("\n".join(lines), "    ")]
+    function.__doc__ = "\n\n".join(part.strip() for part in parts)
+    return function
+
+
+@_lists_its_flags
+def pretrain(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any) -> Run:
+    """Pretrain an encoder on unlabelled images. The same call again resumes the run.
+
+    Ctrl-C saves the run and raises KeyboardInterrupt.
+    """
+    return _call("pretrain", exp_dir=exp_dir, data_path=data_path, **flags)
+
+
+@_lists_its_flags
+def finetune(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any) -> Run:
+    """Train a classifier on labelled images, starting from `init_weight`. The same call again resumes the run."""
+    return _call("finetune", exp_dir=exp_dir, data_path=data_path, **flags)
+
+
+@_lists_its_flags
+def knn(*, data_path: Images, init_weight: PathLike, **flags: Any) -> Scores:
+    """Score frozen features: each held-out image is labelled by a vote of its nearest training images."""
+    return _call("knn", data_path=data_path, init_weight=init_weight, **flags)
+
+
+@_lists_its_flags
+def linear(*, data_path: Images, init_weight: PathLike, **flags: Any) -> Scores:
+    """Score frozen features by a linear classifier that is fitted on the training images."""
+    return _call("linear", data_path=data_path, init_weight=init_weight, **flags)
+
+
+@_lists_its_flags
+def embed(*, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any) -> Embeddings:
+    """Compute one vector for each image. With `out`, they are also written to a NumPy archive."""
+    return _call("embed", data_path=data_path, init_weight=init_weight, out=out, **flags)
+
+
+@_lists_its_flags
+def predict(*, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any) -> Predictions:
+    """Label images with a finetuned classifier. With `out`, the labels are also written to a CSV file."""
+    return _call("predict", data_path=data_path, init_weight=init_weight, out=out, **flags)
+
+
+@_lists_its_flags
+def export(*, init_weight: PathLike, format: str, out: PathLike, **flags: Any) -> Export:
+    """Write an encoder for another library. It is kept only if it gives the same features there."""
+    return _call("export", init_weight=init_weight, format=format, out=out, **flags)
+
+
+@_lists_its_flags
+def check(*, data_path: Images, out: PathLike, **flags: Any) -> DataCheck:
+    """Read every image, and write report.json and preview.png into the folder `out`."""
+    return _call("check", data_path=data_path, out=out, **flags)
+
+
+@_lists_its_flags
+def pack(*, data_path: Images, out: PathLike, **flags: Any) -> PackedCopy:
+    """Make a decoded, shrunk copy of the data that loads fast."""
+    return _call("pack", data_path=data_path, out=out, **flags)
+
+
+@_lists_its_flags
+def report(*, exp_dir: PathLike, **flags: Any) -> Run:
+    """Draw a run's report.html again from its folder."""
+    return _call("report", exp_dir=exp_dir, **flags)
+
+
+def load_encoder(init_weight: PathLike, **flags: Any) -> Encoder:
+    """The encoder in a run folder, or in any other weights: an nn.Module on the CPU, frozen and in evaluation mode.
+
+    `encoder(encoder.preprocess(image)[None])` gives the features that `embed` gives. The keywords are those of
+    `embed`, such as `features` and `input_size`. Where the weights state no input size it is 224, unless `data_path`
+    gives images to measure it on.
+    """
+    if not init_weight:
+        raise UserError("load_encoder needs weights: a run folder, a file, hf:NAME or timm:NAME.")
+    asked = ask(None, _with_images({"init_weight": init_weight, **flags}))
+    return _import("diptych.engine.evaluation.encoder").load_encoder(asked)
+
+
+def import_command(command: str) -> ModuleType:
+    _import("diptych.dist")  # first, since it notes which process launched this one before the slow imports
+    return _import(COMMANDS[command].module)
+
+
+def execute(command: str, asked: Asked) -> Any:
+    """What the functions above and the command line share."""
+    module = import_command(command)
+    from diptych.engine.outputs import check_outputs
+    from diptych.engine.process import command_scope
+
+    with command_scope(asked.section(ComputeSettings), asked.get("timezone")):
+        check_outputs(module.outputs(asked), asked)
+        return module.run(asked)
+
+
+def _call(command: str, **flags: Any) -> Any:
+    try:
+        return execute(command, ask(command, _with_images(flags)))
+    except Interrupted as interruption:  # the run is saved, and the signal now does what it usually would
+        if interruption.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + interruption.signal_number) from None
+
+
+def _with_images(flags: dict[str, Any]) -> dict[str, Any]:
+    """Tells paths in `data_path` from images."""
+    given = flags.get("data_path")
+    if given is None or isinstance(given, str | os.PathLike):
+        return flags
+    if getattr(getattr(given, "dtype", None), "kind", "O") not in "OU" or hasattr(given, "detach"):
+        return flags | {"data_path": (InMemory(given),)}
+    try:
+        entries = list(given)
+    except TypeError:
+        raise UserError(f"data_path takes paths or an array of images, not a {type(given).__name__}.") from None
+    if not entries:
+        raise UserError("data_path is an empty list. Give paths or images.")
+    are_paths = all(isinstance(entry, str | os.PathLike) for entry in entries)
+    return flags | {"data_path": entries if are_paths else (InMemory(entries),)}
+
+
+def _import(name: str) -> ModuleType:
+    """Some libraries draw random numbers while they are imported."""
+    state = random.getstate()
+    try:
+        return importlib.import_module(name)
+    finally:
+        random.setstate(state)

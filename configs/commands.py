@@ -1,0 +1,100 @@
+"""The table of commands. The command line, --help and the Python functions all follow it."""
+
+from dataclasses import dataclass
+
+from diptych.configs import sections
+from diptych.configs.method_files import declared_flags
+from diptych.configs.settings import SECTIONS, flags_of
+
+
+@dataclass(frozen=True)
+class Command:
+    """Its module has `outputs(asked)`, the files that it may write, and `run(asked)`, which returns its result."""
+
+    module: str
+    summary: str
+    needs: tuple[str, ...]
+    flags: tuple[str, ...]  # those that --help shows; any other is accepted too, since one --config may serve all
+    shell_needs: tuple[str, ...] = ()  # in Python, the result is returned instead
+
+
+def _names(*chosen: type) -> tuple[str, ...]:
+    return tuple(flag.name for section in chosen for flag in flags_of(section))
+
+
+_FINETUNING = tuple(flag.name for flag in declared_flags() if flag.group == "Finetuning")
+_METHODS = tuple(flag.name for flag in declared_flags() if flag.group != "Finetuning")
+_TRAINING = (*_names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings)), "overwrite")
+_IMAGES = ("data_path", "include", "exclude", "label_pattern", "label_column", "group_column")
+_SPLITS = ("eval_path", "labels_per_class", "val_fraction")
+_WEIGHTS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
+_FROZEN = (*_IMAGES, *_WEIGHTS, "exp_dir", "bs", "precision", "dataloader_workers", "timeout", "timezone", "overwrite")
+
+COMMANDS = {
+    "pretrain": Command(
+        "diptych.main",
+        "Pretrain an encoder on unlabelled images, or resume. This is the default command.",
+        needs=("exp_dir",),
+        flags=(*_TRAINING, *_METHODS),
+    ),
+    "finetune": Command(
+        "diptych.main",
+        "Train a classifier on labelled images, or resume.",
+        needs=("exp_dir",),
+        flags=(*(name for name in _TRAINING if name != "method"), *_FINETUNING),
+    ),
+    "knn": Command(
+        "diptych.engine.commands.knn",
+        "Score frozen features by a vote of nearest neighbours.",
+        needs=("data_path", "init_weight"),
+        flags=(*_FROZEN, *_SPLITS, "knn_k"),
+    ),
+    "linear": Command(
+        "diptych.engine.commands.linear",
+        "Score frozen features by a linear classifier.",
+        needs=("data_path", "init_weight"),
+        flags=(*_FROZEN, *_SPLITS),
+    ),
+    "embed": Command(
+        "diptych.engine.commands.embed",
+        "Compute one vector for each image.",
+        needs=("data_path", "init_weight"),
+        flags=(*_FROZEN, "out"),
+        shell_needs=("out",),
+    ),
+    "predict": Command(
+        "diptych.engine.commands.predict",
+        "Label images with a finetuned classifier.",
+        needs=("data_path", "init_weight"),
+        flags=(*_FROZEN, "out"),
+        shell_needs=("out",),
+    ),
+    "export": Command(
+        "diptych.engine.commands.export",
+        "Write an encoder for another library, and check it there.",
+        needs=("init_weight", "format", "out"),
+        flags=(*_WEIGHTS, "format", "out", "overwrite"),
+    ),
+    "check": Command(
+        "diptych.engine.commands.check",
+        "Read every image, and say what is there and what would go wrong.",
+        needs=("data_path", "out"),
+        flags=(
+            *_IMAGES,
+            *_names(sections.InputSettings, sections.ViewSettings),
+            *("method", "seed", "stream", "dataloader_workers", "out", "dump", "overwrite"),
+        ),
+    ),
+    "pack": Command(
+        "diptych.engine.commands.pack",
+        "Make a decoded, shrunk copy of the data that loads fast.",
+        needs=("data_path", "out"),
+        flags=(*_IMAGES, "dataloader_workers", "out", "pack_size", "tile", "overwrite"),
+    ),
+    "report": Command(
+        "diptych.engine.commands.report",
+        "Draw a run's report.html again from its folder.",
+        needs=("exp_dir",),
+        flags=("exp_dir", "overwrite"),
+    ),
+}

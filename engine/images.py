@@ -1,0 +1,20 @@
+"""From the data flags to the images. Every command opens its data here."""
+
+from collections.abc import Sequence
+
+from diptych.configs.errors import UserError
+from diptych.configs.sections import DataSettings
+from diptych.configs.settings import IN_MEMORY, InMemory
+from diptych.data.sources.arrays import from_images
+from diptych.data.sources.opening import open_data
+from diptych.data.sources.source import Splits
+
+
+def open_images(data: DataSettings, paths: Sequence[str] = ()) -> Splits:
+    """The images of --data_path, or of other `paths` read in the same way. Collective."""
+    paths = paths or data.data_path
+    if isinstance(paths[0], InMemory):
+        return from_images(paths[0].images)
+    if IN_MEMORY in paths:
+        raise UserError("This run was given its images as an array. Give the same array as data_path, from Python.")
+    return open_data(paths, label_column=data.label_column, group_column=data.group_column)

@@ -1,0 +1,66 @@
+"""The backbone, and its input's size, channels and normalisation. Every command resolves them here."""
+
+import logging
+
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.configs.sections import InputSettings
+from diptych.data.pixels import DataStats, PixelFormat, measure
+from diptych.data.sources.source import Source
+from diptych.engine.resolve.draft import Draft
+
+log = logging.getLogger("diptych")
+
+DEFAULT_MODEL = "ws_resnet18"
+LARGEST_SIDE = 224
+GLANCE = 16  # images
+
+
+def resolve_backbone(draft: Draft) -> None:
+    draft.choose("model", DEFAULT_MODEL, "the default")
+    draft.choose("stem", "standard")
+    draft.choose("features", "last")
+
+
+def measure_images(draft: Draft, source: Source, glance: bool = False) -> DataStats:
+    """Collective. A glance is enough to tell the files' depth, where all else is known."""
+    sample = source.subset(slice(None, None, 1 + len(source) // GLANCE)) if glance else source
+    return dist.on_master(lambda: measure(sample, 0, channels=draft["channels"], value_range=draft["pixel_range"]))
+
+
+def resolve_inputs(draft: Draft, stats: DataStats | None, size_rule: tuple[int, int]) -> InputSettings:
+    """What the flags and the weights leave open follows from the images. Without images, it has its usual value.
+
+    `size_rule` is the number that a side must be a multiple of, and the least side.
+    """
+    unit, least = size_rule
+    if stats is None:
+        draft.choose("input_size", LARGEST_SIDE // unit * unit)
+        draft.choose("channels", 3)
+        draft.choose("mean", 0.0)
+        draft.choose("std", 1.0)
+    else:
+        side = max(least, min(stats.height, stats.width, LARGEST_SIDE) // unit * unit)
+        reason = f"the images are about {stats.height}x{stats.width}; {least} to {LARGEST_SIDE}"
+        draft.choose("input_size", side, reason if unit == 1 else f"{reason}, in whole patches of {unit}")
+        draft.choose("channels", stats.channels, "" if stats.channels == 3 else "the images have that many bands")
+        draft.choose("pixel_range", stats.value_range, "nearly all values of the deep images lie there")
+        draft.choose("mean", stats.mean, f"measured on {stats.sampled:,} images")
+        draft.choose("std", stats.std, "likewise")
+    for name in ("mean", "std"):
+        if len(draft[name]) == 1:
+            draft.replace(name, draft[name] * draft["channels"])
+        if len(draft[name]) != draft["channels"]:
+            raise UserError(f"--mean and --std need one number, or one for each of the {draft['channels']} channels.")
+    return draft.section(InputSettings)
+
+
+def pixel_format(inputs: InputSettings) -> PixelFormat:
+    return PixelFormat(inputs.channels, inputs.pixel_range)
+
+
+def log_pixels(pixels: PixelFormat) -> None:
+    """The last line of the account of the data."""
+    low, high = pixels.value_range or (0, 255)
+    depth = "values of deep files" if pixels.value_range else "8-bit values"
+    log.info(f"Channels: {pixels.channels}. Range: {depth} from {low:g} to {high:g} are scaled to 0-1.")

@@ -1,0 +1,94 @@
+"""What the commands return. Accuracies are in percent."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run folder, and what its report says."""
+
+    path: Path
+    """The folder, which any command takes as `init_weight`."""
+    scores: dict[str, float]
+    """The latest scores, such as `knn_top1`."""
+    verdict: str
+    """The report's first sentence."""
+    outcome: str
+    """The verdict in a word or two, such as "better" or "collapsed"."""
+    step: int
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How well frozen features tell the held-out images' classes."""
+
+    top1: float
+    top5: float
+    balanced: float
+    """The mean recall of the classes."""
+    scores: dict[str, float]
+    """Every figure, under its name in metrics.jsonl."""
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """One vector for each readable image."""
+
+    features: np.ndarray
+    """(images, width). With `out` it is mapped from the disk, and under torchrun only rank 0 has its rows."""
+    paths: list[str] = field(repr=False)
+    """Relative to `data_path`. Images that were given as an array are named by their numbers."""
+    labels: np.ndarray = field(repr=False)
+    """Positions in `classes`, and -1 for an image without a label."""
+    classes: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """A classifier's label for each readable image."""
+
+    paths: list[str] = field(repr=False)
+    labels: list[str] = field(repr=False)
+    confidences: np.ndarray = field(repr=False)
+    scores: dict[str, float]
+    """With the accuracy, if the images have labels."""
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model that was written for another library, and opened there."""
+
+    path: Path
+    error: float
+    """How far its outputs are from the encoder's, relative."""
+    usage: str
+    """The lines that load it."""
+
+
+@dataclass(frozen=True)
+class DataCheck:
+    """What `check` found."""
+
+    path: Path
+    images: int
+    """The number of readable ones."""
+    report: dict[str, Any] = field(repr=False)
+    """The content of report.json."""
+
+
+@dataclass(frozen=True)
+class PackedCopy:
+    """A folder that any command takes as `data_path`."""
+
+    path: Path
+    images: int
+    skipped: dict[str, str]
+    """The files that were left out, with their reasons."""

@@ -1,0 +1,47 @@
+"""The files that a training run writes into its folder, and how to tell them from a user's files of the same names."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from diptych.configs.settings import Asked
+from diptych.engine.outputs import Output, only_appended
+from diptych.engine.report import page, report_data
+from diptych.engine.run import config_file, metrics, skipped_files
+from diptych.engine.run.checkpoint import NEWEST, PREVIOUS
+
+WEIGHTS = (NEWEST, PREVIOUS, "encoder.pth", "best.pth", "last.pth")
+LOGS = ("pretrain_log.txt", "stdout_backup.txt", "stderr_backup.txt")
+
+
+def run_outputs(asked: Asked) -> list[Output]:
+    folder = Path(asked["exp_dir"])
+    snapshots = [path.name for path in folder.glob("checkpoint-*.pth")] if asked.get("snapshot_every") else []
+    tests: dict[str, Callable[[Path], bool]] = {
+        **dict.fromkeys([*WEIGHTS, *snapshots], _has_checkpoint_beside_it),
+        config_file.FILE_NAME: config_file.is_own,
+        metrics.FILE_NAME: lambda path: _has_checkpoint_beside_it(path) or metrics.is_own(path),
+        page.FILE_NAME: page.is_own,
+        **dict.fromkeys([report_data.FILE_NAME, skipped_files.FILE_NAME], _is_left_by_a_run),
+        **dict.fromkeys(LOGS, only_appended),
+    }
+    if asked.get("profile"):
+        tests["trace.json"] = _is_left_by_a_run
+    if is_own_config(asked) and _has_checkpoint_beside_it(folder / NEWEST):
+        del tests[config_file.FILE_NAME]  # the run resumes, and leaves that file as it is
+    return [Output(folder / name, is_own, "--exp_dir") for name, is_own in tests.items()]
+
+
+def is_own_config(asked: Asked) -> bool:
+    """Whether --config is the run folder's config.yaml."""
+    own = Path(asked["exp_dir"], config_file.FILE_NAME)
+    return asked.config_file is not None and os.path.realpath(asked.config_file) == os.path.realpath(own)
+
+
+def _has_checkpoint_beside_it(path: Path) -> bool:
+    """A checkpoint that is not ours is refused when it is read."""
+    return path.with_name(NEWEST).exists() or path.with_name(PREVIOUS).exists()
+
+
+def _is_left_by_a_run(path: Path) -> bool:
+    return _has_checkpoint_beside_it(path) or config_file.is_own(path.with_name(config_file.FILE_NAME))
