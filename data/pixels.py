@@ -124,6 +124,11 @@ def measure(
     return DataStats(channels, pixel_format.value_range, means, stds, height, width, grey, sampled, unreadable, notes)
 
 
+def find_channels(source: Source) -> int:
+    """The count that `measure` would choose, or 3 if no sampled image is readable."""
+    return _choose_channels(_draw_samples(source, 0, None)[0])
+
+
 def describe_notes(named_notes: Iterable[tuple[str, str]], total: int, which: str = "") -> list[str]:
     """A sentence for each different note of the decoders, from pairs of an image's name and a note."""
     counts, examples = Counter[str](), dict[str, str]()

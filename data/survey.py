@@ -2,7 +2,9 @@
 
 import contextlib
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Generator
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +12,9 @@ import numpy as np
 
 from diptych.data.decoding.decode import jpeg_size
 from diptych.data.decoding.formats import Unreadable, identify
+from diptych.data.decoding.readings import notes_of, reading_for
+from diptych.data.near_copies import SKETCH_LENGTH, sketch
+from diptych.data.pixels import check_bands, describe_notes
 from diptych.data.sources.index import progress_bar
 from diptych.data.sources.source import Source
 from diptych.data.workers import Workers
@@ -17,7 +22,16 @@ from diptych.data.workers import Workers
 T = TypeVar("T")
 WHOLE_SIDE = 4096  # only a JPEG with twice this short side, beyond 100 megapixels or so, is read at reduced scale
 JOB_IMAGES, JOB_BYTES = 256, 4 << 20
-FACTS = np.dtype([("height", "i4"), ("width", "i4"), ("bands", "i4"), ("depth", "S7"), ("digest", "S16")])
+FACTS = np.dtype(
+    [
+        ("height", "i4"),
+        ("width", "i4"),
+        ("bands", "i4"),
+        ("depth", "S7"),
+        ("digest", "S16"),
+        ("sketch", "i1", SKETCH_LENGTH),
+    ]
+)
 
 
 def for_each_image(
@@ -40,27 +54,39 @@ def for_each_image(
             progress.update(len(results))
 
 
-def survey(source: Source, workers: int) -> tuple[np.ndarray, dict[int, str]]:
-    """A row of FACTS for each image, and the reasons of those that are unreadable."""
-    facts, reasons = np.zeros(len(source), FACTS), {}
-    for index, result in enumerate(for_each_image(partial(_inspect, source), source, workers, "Reading")):
+@dataclass(frozen=True)
+class Survey:
+    facts: np.ndarray  # a row of FACTS for each image
+    reasons: dict[int, str]  # why an image is unreadable, or does not fit the channels
+    notes: list[str]  # what had to be assumed about the files, in sentences for the user
+
+
+def survey(source: Source, channels: int, workers: int) -> Survey:
+    facts, reasons, noted = np.zeros(len(source), FACTS), {}, defaultdict[str, list[int]](list)
+    for index, result in enumerate(for_each_image(partial(_inspect, source, channels), source, workers, "Reading")):
         if isinstance(result, Unreadable):
             reasons[index] = str(result)
-        else:
-            facts[index] = result
-    return facts, reasons
+            continue
+        facts[index], notes = result
+        for note in notes:
+            noted[note].append(index)
+    named_notes = ((source.name(index), note) for note, indices in noted.items() for index in indices)
+    return Survey(facts, reasons, describe_notes(named_notes, len(source)))
 
 
-def _inspect(source: Source, index: int) -> tuple[int, int, int, str, bytes]:
-    raw_hwc = np.ascontiguousarray(source.read(index, WHOLE_SIDE))
+def _inspect(source: Source, channels: int, index: int) -> tuple[tuple, tuple[str, ...]]:
+    """A row of FACTS, and the decoder's notes."""
+    reading_hwc = reading_for(source.read(index, WHOLE_SIDE), channels)
+    raw_hwc = np.ascontiguousarray(reading_hwc)
     height, width, bands = raw_hwc.shape
+    check_bands(bands, channels)
     store, row = source.locate(index)
     if min(height, width) >= WHOLE_SIDE and identify(store.head(row, 4)) == "JPEG":
         with contextlib.suppress(OSError):  # Pillow does not open a 12-bit JPEG, which is never reduced
             height, width = jpeg_size(store.head(row, 2**31))
     digest = hashlib.sha256(f"{raw_hwc.shape}{raw_hwc.dtype.name}".encode())
     digest.update(raw_hwc.data)
-    return height, width, bands, raw_hwc.dtype.name, digest.digest()[:16]
+    return (height, width, bands, raw_hwc.dtype.name, digest.digest()[:16], sketch(raw_hwc)), notes_of(reading_hwc)
 
 
 def find_duplicates(digests: np.ndarray) -> list[np.ndarray]:

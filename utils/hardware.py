@@ -14,6 +14,7 @@ import torch
 from diptych import dist
 from diptych.configs.errors import UserError
 
+_OUT_OF_MEMORY = ("allocate memory", "Insufficient memory", "bad_alloc")  # as torch, OpenCV and C++ put it
 KEPT_BYTES = 2**30
 USUAL_KEPT_BYTES = 2**25  # the limit that glibc reaches by itself; the current one cannot be read
 
@@ -125,8 +126,10 @@ def peak_memory_mb(device: torch.device) -> float:
 def explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+    except Exception as error:
+        is_library_error = isinstance(error, RuntimeError) or type(error).__module__ == "cv2"
+        says_so = is_library_error and any(words in str(error) for words in _OUT_OF_MEMORY)
+        if not says_so and not isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise
         raise UserError(
             "Out of memory. A higher --accum_steps, or --grad_checkpoint, gives the same run in less; "

@@ -17,10 +17,10 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings, InputSettings, ViewSettings
 from diptych.configs.settings import Asked, to_plain
-from diptych.data.decoding.formats import Unreadable
 from diptych.data.loader import make_loader, sample_images
+from diptych.data.near_copies import find_near_copies
 from diptych.data.outputs import make_output_folder, refuse_data_folder, refuse_holding_data
-from diptych.data.pixels import PixelFormat, to_preview
+from diptych.data.pixels import PixelFormat, find_channels, to_preview
 from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.folders import OUTPUT_MARKER
 from diptych.data.sources.source import Source, Splits
@@ -70,24 +70,23 @@ def run(asked: Asked) -> DataCheck:
     workers = asked.get("dataloader_workers", hardware.usable_cores())
     make_output_folder(out)
 
-    facts, reasons = survey(source, workers)
-    if len(reasons) < len(source):
-        inputs, views = _resolve(asked, source.subset(np.flatnonzero(facts["bands"] > 0)))
-        pixels = pixel_format(inputs)
-        for index in np.flatnonzero((facts["bands"] > 0) & (facts["bands"] != inputs.channels)).tolist():
-            try:
-                pixels.convert(np.zeros((1, 1, facts["bands"][index]), np.uint8))
-            except Unreadable as error:
-                reasons[index] = str(error)
+    channels = asked.get("channels") or find_channels(source)
+    found = survey(source, channels, workers)
+    facts, reasons = found.facts, found.reasons
     good = np.setdiff1d(np.arange(len(source)), list(reasons))
     skipped = [(source.name(index), reason) for index, reason in sorted(reasons.items())] + splits.unsupported
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "images": len(good)}
     if len(good):
         readable = source.subset(good)
+        inputs, views = _resolve(asked, readable, channels)
+        pixels = pixel_format(inputs)
+        for note in found.notes:
+            log.warning(note)
         report |= _describe(splits, facts, good) | to_plain(vars(inputs))
         report["images_per_sec"] = _loading_speed(asked, readable, pixels, views, workers)
         if asked.get("dump"):
             _dump(readable, pixels, out / "decoded", workers)
+    report["notes"] = found.notes
     report["skipped"] = [{"path": name, "reason": reason} for name, reason in skipped]
     _write(out / "report.json", json.dumps(report, indent=1).encode())
     if not len(good):
@@ -101,10 +100,10 @@ def run(asked: Asked) -> DataCheck:
     return DataCheck(out, len(good), report)
 
 
-def _resolve(asked: Asked, source: Source) -> tuple[InputSettings, ViewMaker]:
+def _resolve(asked: Asked, source: Source, channels: int) -> tuple[InputSettings, ViewMaker]:
     """The input and the views that a run would choose, with the views made in the loader."""
     method = get_task(asked.or_default("method")).model_class
-    draft = Draft({**with_method_defaults(asked), "views_on": "loader"})
+    draft = Draft({**with_method_defaults(asked), "views_on": "loader", "channels": channels})
     stats = measure_images(draft, source)
     resolve_backbone(draft)
     inputs = resolve_inputs(draft, stats, method.size_rule(draft.backbone))
@@ -138,7 +137,20 @@ def _describe(splits: Splits, facts: np.ndarray, good: np.ndarray) -> dict[str, 
         "unlabelled": int((labels < 0).sum()),
         "duplicates": named,
         "duplicates_across_splits": [names for names, members in zip(named, sets) if len(set(is_val[members])) > 1],
+        "near_copies_across_splits": _name_near_copies(source.subset(good), facts, is_val),
     }
+
+
+def _name_near_copies(source: Source, facts: np.ndarray, is_val: np.ndarray) -> list[dict[str, Any]]:
+    """The closest first. An image of val that has an exact copy in train is among the duplicates already."""
+    train = np.flatnonzero(~is_val)
+    val = np.flatnonzero(is_val)
+    val = val[~np.isin(facts["digest"][val], facts["digest"][train])]
+    copies = find_near_copies(facts["sketch"][val], facts["sketch"][train])
+    return [
+        {"val": source.name(val[query]), "train": source.name(train[original]), "similarity": round(similarity, 3)}
+        for query, original, similarity in sorted(copies, key=lambda copy: -copy.similarity)
+    ]
 
 
 def _tell(report: dict[str, Any], unreadable_share: float) -> None:
@@ -157,6 +169,12 @@ def _tell(report: dict[str, Any], unreadable_share: float) -> None:
         log.warning(printable(f"{len(sets):,} sets of exact duplicates, such as {' and '.join(sets[0][:2])}."))
     if leaks := report["duplicates_across_splits"]:
         log.warning(f"{len(leaks):,} of those sets lie in both train and val, which flatters every score.")
+    if copies := report["near_copies_across_splits"]:
+        example = printable("{val} and {train}".format(**copies[0]))
+        log.warning(
+            f"{len(copies):,} of the {report['val_images']:,} images in val have a near-copy in train, such as "
+            f"{example}, which flatters every score. report.json lists them."
+        )
     for entry in report["skipped"][:10]:
         log.warning(printable("Skipped {path}: {reason}".format(**entry)))
     if len(report["skipped"]) > 10:

@@ -13,7 +13,7 @@ from diptych.configs.settings import Asked, Values
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.evaluator import Evaluator
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.resolve.inputs import log_pixels, measure_images, resolve_backbone, resolve_inputs
+from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, resolve_backbone, resolve_inputs
 from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights
 from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.backbones.features import with_features
@@ -54,6 +54,7 @@ def resolve_frozen(
                     "images span, and use the same for all others."
                 )
                 stats = dataclasses.replace(stats, value_range=None)
+        log_notes(stats)
     inputs = resolve_inputs(draft, stats, Method.size_rule(draft.backbone))
     return draft.section(BackboneSettings), inputs
 

@@ -59,6 +59,12 @@ def pixel_format(inputs: InputSettings) -> PixelFormat:
     return PixelFormat(inputs.channels, inputs.pixel_range)
 
 
+def log_notes(stats: DataStats) -> None:
+    """What had to be assumed about the files' bands."""
+    for note in stats.notes:
+        log.warning(note)
+
+
 def log_pixels(pixels: PixelFormat) -> None:
     """The last line of the account of the data."""
     low, high = pixels.value_range or (0, 255)

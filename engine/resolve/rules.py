@@ -13,7 +13,7 @@ from diptych.data.views.maker import ViewMaker
 from diptych.engine.resolve import budget
 from diptych.engine.resolve.checks import check_settings
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.resolve.inputs import measure_images, resolve_backbone, resolve_inputs
+from diptych.engine.resolve.inputs import log_notes, measure_images, resolve_backbone, resolve_inputs
 from diptych.engine.resolve.views import resolve_views
 from diptych.engine.training.tasks import Task
 from diptych.engine.weights import Weights, apply_settings
@@ -44,6 +44,7 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
     draft = Draft(apply_settings(flags, weights))
     method = task.model_class
     stats = measure_images(draft, source)
+    log_notes(stats)
     SkipList(len(source)).check_sample(stats.unreadable, stats.sampled)
     if not draft["data_path"]:
         draft.choose("model", method.demo_model, "a small model for the demo")

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pytest
 import tifffile
-from image_files import DEEP, RGB, dicom, heic, ome_part, pages, pillow, raw_tiff
+from image_files import DEEP, RGB, dicom, heic, ome_part, pages, pillow, raw_tiff, tiff
 from image_kinds import KINDS
 from PIL import Image
 from pydicom import uid
@@ -23,6 +23,7 @@ from diptych.data.decoding.formats import Unreadable
 from diptych.data.pixels import measure
 from diptych.data.sources.opening import open_data
 from diptych.data.workers import Workers
+from diptych.utils.hardware import explaining_out_of_memory
 
 SIDE = 20_000  # 400 megapixels, which is under the limit for a file that really holds them
 
@@ -83,6 +84,14 @@ def test_a_long_loop_of_pages_is_refused():
         decode(looped)
 
 
+def test_lzw_is_checked_before_its_decoder_sees_it():
+    noise = np.random.default_rng(0).integers(0, 9, (300, 300), np.uint8)  # several runs, with codes of every width
+    for content in (pillow(noise, "TIFF", compression="tiff_lzw"), tiff(noise, compression="lzw")):
+        np.testing.assert_array_equal(decode(content)[..., 0], noise)
+        with pytest.raises(Unreadable, match="LZW data is corrupt"):
+            decode(patched(content, len(content) // 2, "4s", b"\xff" * 4))
+
+
 def test_a_large_blank_mask_is_still_read():
     assert decode(pillow(Image.new("L", (7000, 7000)), "PNG", compress_level=9)).shape == (7000, 7000, 1)
 
@@ -127,3 +136,10 @@ def exhaust_numpy(_):
 def test_running_out_of_memory_in_the_loader_is_one_message(exhaust, processes):
     with contextlib.closing(Workers(exhaust, processes)) as workers, pytest.raises(UserError, match="Out of memory"):
         list(workers.map([0]))
+
+
+def test_opencv_running_out_of_memory_elsewhere_is_one_message_and_its_other_errors_are_not_hidden():
+    with pytest.raises(UserError, match="Out of memory"), explaining_out_of_memory():
+        exhaust_opencv()
+    with pytest.raises(cv2.error), explaining_out_of_memory():
+        cv2.resize(RGB, (0, 0))

@@ -1,10 +1,13 @@
 """Copies are found through ordinary changes, and pictures that are merely alike are not."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
-from image_files import pillow
+from image_files import pillow, tiff
 
+import diptych
 from diptych.data.decoding.decode import decode
 from diptych.data.near_copies import SKETCH_LENGTH, find_near_copies, sketch
 
@@ -65,3 +68,18 @@ def test_copies_are_found_among_far_more_images_than_are_compared():
     originals = rng.integers(-90, 90, (20_000, SKETCH_LENGTH), np.int8)
     queries = originals[:200] + rng.integers(-18, 18, (200, SKETCH_LENGTH), np.int8)
     assert [copy.original for copy in find_near_copies(queries, originals)] == list(range(200))
+
+
+def test_check_reports_near_copies_apart_from_duplicates_and_says_how_it_took_the_bands(tmp_path):
+    images = [np.dstack([image, image[..., 0]]) for image in pictures(6, 0)]
+    files = {f"train/{number}.tif": image for number, image in enumerate(images[:5])}
+    files |= {"val/same.tif": images[0], "val/small.tif": CHANGES["halved"](images[3]), "val/new.tif": images[5]}
+    for name, image in files.items():
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_bytes(tiff(image, photometric="rgb"))
+    diptych.check(data_path=tmp_path / "data", out=tmp_path / "out", dataloader_workers=0)
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert report["duplicates_across_splits"] == [["train/0.tif", "val/same.tif"]]
+    [copy] = report["near_copies_across_splits"]
+    assert (copy["val"], copy["train"]) == ("val/small.tif", "train/3.tif")
+    assert report["channels"] == 4 and "8 of 8 images" in report["notes"][0]

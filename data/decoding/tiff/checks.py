@@ -6,11 +6,13 @@ import re
 import warnings
 from typing import Any, BinaryIO, Literal
 
+import imagecodecs
 import tifffile
 
 from diptych.data.decoding.formats import Unreadable, check_bytes, check_size
 from diptych.data.decoding.jpeg import check_embedded
 from diptych.data.decoding.tiff.colours import JPEG_COMPRESSIONS
+from diptych.data.decoding.tiff.lzw import check_lzw
 
 MAX_PLANES = 1_000_000  # that OME metadata may declare; tifffile makes a list of them
 JPEG_2000_COMPRESSIONS = (33003, 33004, 33005, 34712)
@@ -83,8 +85,18 @@ def check_segments(page: Any) -> None:
         segments = [(page.dataoffsets[0], layout.nbytes)]
     if len(segments) < math.prod(layout.chunked) or any(start + size > handle.size for start, size in segments):
         raise Unreadable("truncated TIFF")
-    if layout.compression in (*JPEG_COMPRESSIONS, *JPEG_2000_COMPRESSIONS):
-        height, width = segment_size(layout)
-        for start, size in segments:
-            handle.seek(start)
-            check_embedded(handle.read(min(size, 4096)), height, width)
+
+
+def check_streams(page: Any) -> None:
+    """Of a page that is about to be decoded: what the decoders of its compressed parts would take on trust."""
+    layout, handle = page.keyframe, page.parent.filehandle
+    is_lzw = layout.compression == tifffile.COMPRESSION.LZW
+    if not is_lzw and layout.compression not in (*JPEG_COMPRESSIONS, *JPEG_2000_COMPRESSIONS):
+        return
+    for start, size in set(zip(page.dataoffsets, page.databytecounts)):
+        handle.seek(start)
+        if is_lzw:
+            stream = handle.read(size)
+            check_lzw(bytes(imagecodecs.bitorder_decode(stream)) if layout.fillorder == 2 else stream)
+        else:
+            check_embedded(handle.read(min(size, 4096)), *segment_size(layout))

@@ -20,6 +20,7 @@ from diptych.data.decoding.tiff.checks import (
     check_declared_planes,
     check_page,
     check_segments,
+    check_streams,
 )
 from diptych.data.decoding.tiff.colours import JPEG_COMPRESSIONS, interpret
 
@@ -51,7 +52,7 @@ def _decode_pages(data: bytes, every_plane: bool = False) -> np.ndarray:
             image_hwc = upright(_decode_with_libtiff(data, page), orientation)
             return interpreted(image_hwc, FIRST_FRAME) if series.size > page.size else image_hwc
         if "Y" not in series.axes or "X" not in series.axes:  # one row or one column
-            return finish(_to_hwc(page.asarray(maxworkers=1), page.axes))
+            return finish(_to_hwc(_read_page(page), page.axes))
         if series.kind == "ome" and any(each is None for each in series.pages):
             return _read_part_of_set(series, finish)
         if every_plane:
@@ -109,7 +110,7 @@ def _read_first_frame(series: Any) -> np.ndarray:
     page = series.keyframe
     kept = "".join(axis for axis in series.axes if axis in _IMAGE_AXES)
     if math.prod(_sizes_along(series, kept)) == page.size and set(page.axes) <= set(kept):
-        return _to_hwc(page.asarray(maxworkers=1), page.axes)
+        return _to_hwc(_read_page(page), page.axes)
     return _to_hwc(_read_all(series)[tuple(slice(None) if axis in kept else 0 for axis in series.axes)], kept)
 
 
@@ -124,7 +125,7 @@ def _read_part_of_set(series: Any, finish: Finish) -> np.ndarray:
         frames.setdefault(frame, {})[place[axes.index("C")] if "C" in axes else 0] = each
     channels = next(iter(frames.values()))
     check_size(page.imagelength, page.imagewidth, len(channels) * page.samplesperpixel)
-    planes = {channel: _to_hwc(each.asarray(maxworkers=1), page.axes) for channel, each in channels.items()}
+    planes = {channel: _to_hwc(_read_page(each), page.axes) for channel, each in channels.items()}
     image_hwc = interpreted(finish(np.dstack(list(planes.values()))), FIRST_FRAME if len(frames) > 1 else "")
     declared = shape[axes.index("C")] if "C" in axes else 1
     if declared == len(planes):
@@ -139,6 +140,12 @@ def _read_part_of_set(series: Any, finish: Finish) -> np.ndarray:
     return interpreted(image_hwc, _OTHER_FILES, {} if count == 3 else {count: with_zeros})
 
 
+def _read_page(page: Any) -> np.ndarray:
+    check_segments(page)
+    check_streams(page)
+    return page.asarray(maxworkers=1)
+
+
 def _read_all(series: Any) -> np.ndarray:
     page = series.keyframe
     check_bytes(series.nbytes, page.parent.filehandle.size, f"a stack of shape {series.shape}")
@@ -146,6 +153,7 @@ def _read_all(series: Any) -> np.ndarray:
         for each in series.pages:
             if each is not None:
                 check_segments(each)
+                check_streams(each)
     return series.asarray(maxworkers=1)
 
 
@@ -166,6 +174,7 @@ def _needs_libtiff(page: Any) -> bool:
 
 def _decode_with_libtiff(data: bytes, page: Any) -> np.ndarray:
     """8-bit grey or RGB as stored, for the old codings and colour spaces that tifffile lacks."""
+    check_streams(page)
     rgba_hwc = imagecodecs.tiff_decode(data, index=page.index, asrgb=True)
     # libtiff does the flips of an orientation but not its turn, so they are taken back.
     flips = {2: 2, 3: 3, 4: 4, 6: 2, 7: 3, 8: 4}.get(page.tags.valueof(_ORIENTATION, 1), 1)

@@ -9,7 +9,7 @@ import numpy as np
 import tifffile
 
 from diptych.data.decoding.formats import as_pixels, check_size
-from diptych.data.decoding.tiff.checks import check_segments, segment_size
+from diptych.data.decoding.tiff.checks import check_segments, check_streams, segment_size
 from diptych.data.decoding.tiff.colours import interpret
 
 
@@ -25,6 +25,7 @@ def read_bands(path: str, rows: int) -> Iterator[np.ndarray]:
         page: Any = tiff.pages.first
         planes, _, height, width, samples = page.shaped
         check_segments(page)
+        check_streams(page)
         check_size(rows + (0 if page.is_memmappable else segment_size(page)[0]), width, planes * samples)
         rows = min(rows, height)
         judged_hwc = _read_rows(path, page, (height - rows) // 2, rows) if page.extrasamples or samples == 4 else None
