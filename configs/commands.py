@@ -89,7 +89,7 @@ COMMANDS = {
         "diptych.engine.commands.pack",
         "Make a decoded, shrunk copy of the data that loads fast.",
         needs=("data_path", "out"),
-        flags=(*_IMAGES, "dataloader_workers", "out", "pack_size", "tile", "overwrite"),
+        flags=(*_IMAGES, "dataloader_workers", "out", "channels", "pack_size", "tile", "overwrite"),
     ),
     "report": Command(
         "diptych.engine.commands.report",

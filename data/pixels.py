@@ -150,8 +150,7 @@ def _draw_samples(
         if len(samples) + len(failures) >= SAMPLE_IMAGES[0] and pixels > SAMPLE_PIXELS:
             break
         try:
-            raw_hwc = source.read(index, min_side=512)
-            raw_hwc = reading_for(raw_hwc, channels) if channels else raw_hwc
+            raw_hwc = reading_for(source.read(index, min_side=512), channels)
         except Unreadable as error:
             failures.append((source.name(index), error.with_traceback(None)))  # which would hold the file's bytes
             error.__context__ = None

@@ -38,9 +38,9 @@ def other_readings(image_hwc: np.ndarray) -> Readings:
     return image_hwc.others if isinstance(image_hwc, _Interpreted) else {}
 
 
-def reading_for(image_hwc: np.ndarray, channels: int) -> np.ndarray:
+def reading_for(image_hwc: np.ndarray, channels: int | None) -> np.ndarray:
     """The reading that this channel count asks for, or else the likeliest one."""
-    read = other_readings(image_hwc).get(channels)
+    read = other_readings(image_hwc).get(channels) if channels else None
     if read is None or channels == image_hwc.shape[2]:
         return image_hwc
     try:

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from diptych.data.decoding.formats import as_unreadable, identify
+from diptych.data.decoding.readings import reading_for
 from diptych.data.sources.stores import read_span
 
 WHOLE_VALUES = 200_000_000  # a TIFF with more samples than this is cut without being held whole
@@ -42,12 +43,13 @@ def is_slide(path: str | None) -> bool:
         return False
 
 
-def cut_slide(path: str, side: int) -> Iterator[Tile]:
+def cut_slide(path: str, side: int, channels: int | None = None) -> Iterator[Tile]:
     """One row of tiles is in memory at a time, so the pixel limit does not apply."""
     from diptych.data.decoding.tiff.slides import first_page_shape, read_bands
 
     try:
-        yield from _cut_bands(zip(_starts(first_page_shape(path)[0], side), read_bands(path, side)), side)
+        bands = (reading_for(band_hwc, channels) for band_hwc in read_bands(path, side))
+        yield from _cut_bands(zip(_starts(first_page_shape(path)[0], side), bands), side)
     except Exception as error:
         raise as_unreadable(error, "TIFF") from None
 

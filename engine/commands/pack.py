@@ -16,7 +16,9 @@ from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Asked
 from diptych.data.decoding import tiles
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.decoding.readings import notes_of, reading_for
 from diptych.data.outputs import make_output_folder, refuse_data_folder
+from diptych.data.pixels import describe_notes, find_channels
 from diptych.data.skipped import MAX_SHARE, SkipList, printable
 from diptych.data.sources.folders import OUTPUT_MARKER
 from diptych.data.sources.index import MAGIC, Index, IndexBuilder
@@ -54,11 +56,13 @@ def run(asked: Asked) -> PackedCopy:
     size = asked.get("pack_size") or tile or max(DEFAULT_SIZE, math.ceil(max(asked.get("input_size", [0])) * 8 / 7))
     workers = asked.get("dataloader_workers", hardware.usable_cores())
     log.info("Channels and range: each image keeps its own bands and depth.")
+    # The copy cannot hold a file's other readings, so one is chosen here. Scenes are too large to sample for it.
+    channels = asked.get("channels") or (None if tile else find_channels(splits.all))
     skipped = SkipList(len(splits.all))
 
     make_output_folder(out)
     with atomic_write(out / PIXELS_FILE) as file:
-        index = _write_pixels(file, splits, size, tile, workers, skipped)
+        index = _write_pixels(file, splits, size, tile, channels, workers, skipped)
         (out / INDEX_FILE).unlink(missing_ok=True)  # an earlier copy's index must never meet the new pixels
     index.meta |= {"pack_size": size, "tile": tile}
     if len(skipped) > MAX_SHARE * skipped.total:
@@ -87,19 +91,21 @@ def _is_own_folder(out: Path) -> bool:
     return not names or (OUTPUT_MARKER in names and names <= {OUTPUT_MARKER, *FILES})
 
 
-def _prepare(source: Source, size: int, tile: int | None, index: int) -> list[tiles.Tile] | str:
-    """Runs in the workers. A slide's tiles would not fit in memory, so its path goes back to the writer instead."""
-    if not tile:
-        return [("", tiles.shrink(source.read(index, size), size))]
+def _prepare(
+    source: Source, size: int, tile: int | None, channels: int | None, index: int
+) -> tuple[list[tiles.Tile] | str, tuple[str, ...]]:
+    """Runs in the workers, and gives an image's pieces and the decoder's notes. A slide's tiles would not fit in
+    memory, so its path goes back to the writer instead."""
     store, row = source.locate(index)
-    path = store.path(row)
-    if path and tiles.is_slide(path):
-        return path
-    return [(place, tiles.shrink(piece, size)) for place, piece in tiles.cut(source.read(index), tile)]
+    if tile and (path := store.path(row)) and tiles.is_slide(path):
+        return path, ()
+    image_hwc = reading_for(source.read(index, None if tile else size), channels)
+    pieces = tiles.cut(image_hwc, tile) if tile else [("", image_hwc)]
+    return [(place, tiles.shrink(piece, size)) for place, piece in pieces], notes_of(image_hwc)
 
 
 def _write_pixels(
-    file: BinaryIO, splits: Splits, size: int, tile: int | None, workers: int, skipped: SkipList
+    file: BinaryIO, splits: Splits, size: int, tile: int | None, channels: int | None, workers: int, skipped: SkipList
 ) -> Index:
     source, builder = splits.all, IndexBuilder("packed", "", PACKED_COLUMNS, quiet=True)
 
@@ -115,16 +121,21 @@ def _write_pixels(
             builder.add(name + place, image_hwc.nbytes, label, is_val, group, offsets=file.tell(), **form)
             file.write(image_hwc.data)
 
+    named_notes: list[tuple[str, str]] = []
     with contextlib.closing(
-        for_each_image(partial(_prepare, source, size, tile), source, workers, "Packing")
+        for_each_image(partial(_prepare, source, size, tile, channels), source, workers, "Packing")
     ) as results:
         for index, result in enumerate(results):
             try:
                 if isinstance(result, Unreadable):
                     raise result
-                append(index, tiles.cut_slide(result, tile or size) if isinstance(result, str) else result)
+                pieces, notes = result
+                append(index, tiles.cut_slide(pieces, tile or size, channels) if isinstance(pieces, str) else pieces)
+                named_notes += [(source.name(index), note) for note in notes]
             except Unreadable as error:
                 skipped.add([(source.name(index), str(error))])
+    for sentence in describe_notes(named_notes, len(source)):
+        log.warning(sentence)
     if not len(builder):
         name, reason = next(iter(skipped.reasons.items()))
         raise UserError(f"None of the {len(source):,} files is readable; for example {printable(name)}: {reason}.")

@@ -6,6 +6,7 @@ import tifffile
 from image_files import BANDS, DEEP, GREY, LEFT, RGB, dicom, npy, ome_part, pages, pillow, tiff
 from image_kinds import KINDS, MASKED, NIR, RGBA, RGBN, STACK
 
+import diptych
 from diptych.data.decoding import tiles
 from diptych.data.decoding.decode import decode
 from diptych.data.decoding.readings import notes_of, reading_for
@@ -49,6 +50,15 @@ def test_near_infrared_is_a_band_even_in_a_file_where_it_looks_like_a_mask(tmp_p
     assert stats.mean[3] == pytest.approx((2 * NIR.mean() + cloud[..., 3].mean()) / 3 / 255, abs=1e-4)
     [note] = stats.notes
     assert "2 of 3" in note and "a.tif" in note and "alpha" in note and "--channels 3" in note
+
+
+@pytest.mark.parametrize("channels", [None, 3])
+def test_pack_stores_one_reading_for_all_files(channels, tmp_path):
+    (tmp_path / "in").mkdir()
+    measure_files(tmp_path / "in", [tiff(image, photometric="rgb") for image in (RGBN, RGBN, RGBA)])
+    diptych.pack(data_path=tmp_path / "in", out=tmp_path / "out", channels=channels, dataloader_workers=0)
+    source = open_data([tmp_path / "out"]).all
+    assert [source.read(index).shape[2] for index in range(3)] == [channels or 4] * 3
 
 
 def test_a_png_whose_alpha_looks_measured_names_the_flag_that_keeps_it():
