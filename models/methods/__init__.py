@@ -12,6 +12,7 @@ METHODS = {
     "byol": "BYOL",
     "simclr": "SimCLR",
     "vicreg": "VICReg",
+    "barlowtwins": "BarlowTwins",
     "spark": "SparK",
 }
 

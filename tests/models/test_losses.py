@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from conftest import run_ranks
 from diptych import dist
 from diptych.models import losses
+from diptych.models.methods.barlowtwins import barlow_twins_loss
 
 T = 0.2
 
@@ -28,11 +29,13 @@ def ours(name, a, b, c, queue):
         "simclr": lambda: losses.nt_xent([a, b], T),
         "simclr, three views": lambda: losses.nt_xent([a, b, c], T),
         "vicreg": lambda: losses.vicreg_loss([a, b]),
+        "barlowtwins": lambda: barlow_twins_loss([a, b], 0.03),
+        "barlowtwins, three views": lambda: barlow_twins_loss([a, b, c], 0.03),
     }[name]()
 
 
 def reference(name, a, b, c, queue):
-    from lightly.loss import NegativeCosineSimilarity, NTXentLoss, VICRegLoss
+    from lightly.loss import BarlowTwinsLoss, NegativeCosineSimilarity, NTXentLoss, VICRegLoss
 
     if name in ("moco", "eqco"):  # EqCo's weight of 3 is a queue that holds every negative three times
         negatives = queue.repeat(3 if name == "eqco" else 1, 1)
@@ -50,10 +53,13 @@ def reference(name, a, b, c, queue):
             [(i, j) for i in range(24) for j in range(24) if i != j and i % 8 == j % 8],
         )
         return sum(-(weights[i, j] / (weights[i].sum() - weights[i, i])).log() for i, j in pairs) / len(pairs)
-    return {"simclr": NTXentLoss(T), "vicreg": VICRegLoss()}[name](a, b)
+    if name == "barlowtwins, three views":
+        return sum(BarlowTwinsLoss(0.03)(*pair) for pair in [(a, b), (a, c), (b, c)]) / 3
+    return {"simclr": NTXentLoss(T), "vicreg": VICRegLoss(), "barlowtwins": BarlowTwinsLoss(0.03)}[name](a, b)
 
 
 NAMES = ("moco", "eqco", "mocov3", "byol", "simclr", "simclr, three views", "vicreg")
+NAMES += ("barlowtwins", "barlowtwins, three views")
 
 
 def value_and_gradient(function, name):
