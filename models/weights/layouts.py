@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from diptych.models.backbones.encoders import skeleton  # noqa: F401
 from diptych.models.weights.folding import State
 
 SPARK_PREFIX = "sparse_encoder.sp_cnn."
