@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import shutil
 import threading
 
 import huggingface_hub
@@ -10,6 +11,7 @@ import torch
 import transformers
 from test_weights import opened
 
+from conftest import assert_same_run, run_main
 from diptych.configs.errors import UserError
 from diptych.engine.export import to_onnx, to_timm
 from diptych.engine.export.base import Model
@@ -178,3 +180,20 @@ def test_onnx_holds_joined_layers(tmp_path):
     model = exportable(tmp_path, "layers")
     to_onnx.write(model, out)
     torch.testing.assert_close(to_onnx.outputs(model, out, images)[0], expected, atol=1e-4, rtol=0)
+
+
+def test_a_run_continued_from_a_folder_resumes_on_other_ranks_without_that_folder(images, tmp_path):
+    save_model("dinov2", source := tmp_path / "source")
+    start = read_weights(str(source)).backbone
+    flags = ("--data_path", images, "--init_weight", source, "--method", "simclr", "--train_blocks", 1)
+    flags += ("--input_size", 24, "--small_views", 1, "--small_size", 16, "--bs", 8, "--bn_group_size", 4)
+    flags += ("--max_steps", 4, "--log_every", 1, "--eval_images", 16, "--precision", "fp64")
+    run_main("--exp_dir", tmp_path / "whole", *flags)
+    run_main("--exp_dir", tmp_path / "cut", *flags, "--stop_after_steps", 2)
+    shutil.rmtree(source)
+    run_main("--exp_dir", tmp_path / "cut", *flags, "--grad_checkpoint", "true", ranks=2)
+    assert_same_run(tmp_path / "whole", tmp_path / "cut", tolerance=1e-8)
+
+    trained = opened(tmp_path / "cut" / "encoder.pth")[0].state_dict()
+    changed = {key for key, value in trained.items() if not torch.equal(value, start[key])}
+    assert "blocks.1.mlp.fc1.weight" in changed and all(key.startswith(("blocks.1.", "norm.")) for key in changed)
