@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
 import types
@@ -135,3 +136,18 @@ def test_a_trainers_objects_are_skipped_without_running_their_code(tmp_path, mon
     content = {"state_dict": prefixed("backbone.", source.state_dict()), "log": history, "cfg": module.ConfigDict(a=1)}
     assert torch.equal(opened(saved(content, tmp_path / "w.pth"))[0](pictures()), source(pictures()))
     assert not ran
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+def test_a_file_that_would_run_code_is_refused(tmp_path):
+    path = saved({"w": torch.ones(1), "extra": Payload(tmp_path / "ran")}, tmp_path / "w.pth")
+    with pytest.raises(UserError, match=r"mkdir.*could run code"):
+        read_weights(str(path))
+    assert not (tmp_path / "ran").exists()

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import re
 from pathlib import Path
 
@@ -177,21 +176,6 @@ def test_weights_that_do_not_fit_are_refused_before_any_model_is_built(change, f
     path = saved(change(resnet[0]), tmp_path / "w.pth")
     with pytest.raises(UserError, match=message):
         apply_settings(flags, read_weights(str(path)))
-
-
-class Payload:
-    def __init__(self, marker):
-        self.marker = marker
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.marker),)
-
-
-def test_a_file_that_would_run_code_is_refused(tmp_path):
-    path = saved({"w": torch.ones(1), "extra": Payload(tmp_path / "ran")}, tmp_path / "w.pth")
-    with pytest.raises(UserError, match=r"mkdir.*could run code"):
-        read_weights(str(path))
-    assert not (tmp_path / "ran").exists()
 
 
 def test_files_that_are_no_whole_checkpoint_are_refused(tmp_path):
