@@ -17,7 +17,13 @@ FOLDERS = ("configs", "data", "engine", "models", "utils")
 # `diptych.` and the same name. Each of these is instead made of the modules listed, the first taking precedence.
 MOVED = {
     "configs.schema": ("released",),
-    "data.sources": ("data.sources.opening", "data.sources.source", "data.sources.arrays", "data.decoding.formats"),
+    "data.sources": (
+        "data.sources.opening",
+        "data.sources.paths",
+        "data.sources.source",
+        "data.sources.arrays",
+        "data.decoding.formats",
+    ),
     "data.views": ("data.views.maker",),
     "engine.evaluation": ("released", "engine.evaluation.evaluator"),
     "engine.train": ("engine.training.loop",),

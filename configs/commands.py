@@ -25,7 +25,7 @@ def _names(*chosen: type) -> tuple[str, ...]:
 _FINETUNING = tuple(flag.name for flag in declared_flags() if flag.group == "Finetuning")
 _METHODS = tuple(flag.name for flag in declared_flags() if flag.group != "Finetuning")
 _TRAINING = (*_names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings)), "overwrite")
-_IMAGES = ("data_path", "include", "exclude", "label_pattern", "label_column", "group_column")
+_IMAGES = ("data_path", "include", "exclude", "label_pattern", "layout_rules", "label_column", "group_column")
 _SPLITS = ("eval_path", "labels_per_class", "val_fraction")
 _WEIGHTS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
 _FROZEN = (*_IMAGES, *_WEIGHTS, "exp_dir", "bs", "precision", "dataloader_workers", "timeout", "timezone", "overwrite")

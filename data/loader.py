@@ -11,10 +11,10 @@ import torch
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import Unreadable
-from diptych.data.order import shuffled_order, stand_ins, streamed_order
+from diptych.data.order import shuffled_order, stand_ins, streamed_order, windowed_order
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
-from diptych.data.sources.stores import ShardStore
+from diptych.data.sources.stores import ParquetStore, ShardStore
 from diptych.data.workers import Workers
 
 Skipped = list[tuple[str, str]]  # (name, reason)
@@ -121,6 +121,8 @@ class Loader:
     def _order(self, epoch: int) -> np.ndarray:
         if not self.shuffle or not len(self.source):
             return np.arange(len(self.source), dtype=np.int32)
+        if any(isinstance(store, ParquetStore) for store in self.source.stores):
+            return windowed_order(*self.source.blocks(), self.seed, epoch)
         if self.stream:
             store_of_image = np.searchsorted(self.source.starts, self.source.rows, side="right")
             return streamed_order(store_of_image << 32 | self.source.column("shards"), self.seed, epoch)
@@ -145,10 +147,10 @@ def make_loader(
     Training goes on for ever, drops each epoch's remainder and replaces unreadable images. Evaluation makes one pass
     and leaves them out; every rank gets the same number of batches, of which some may be short or empty.
     """
-    if stream and not all(isinstance(store, ShardStore) for store in source.stores):
+    if stream and not all(isinstance(store, ShardStore | ParquetStore) for store in source.stores):
         raise UserError(
-            "--stream needs tar shards. Supported: folders, lists, packed copies and tar shards, indexed; "
-            "tar shards, streamed; each shuffled or in order."
+            "--stream needs archives or Parquet. Supported: folders, lists, packed copies, zip and tar shards, "
+            "indexed; Parquet, zip and tar shards, streamed; each shuffled or in order."
         )
     if train and batch_size > len(source):
         raise UserError(f"A batch of {batch_size} needs more than the {len(source)} training images. Lower --bs.")

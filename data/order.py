@@ -3,6 +3,7 @@
 import numpy as np
 
 OPEN_SHARDS = 16  # streamed side by side
+WINDOW_BYTES = 256 << 20  # of Parquet row groups, shuffled together
 
 
 def shuffled_order(count: int, seed: int, epoch: int) -> np.ndarray:
@@ -25,6 +26,16 @@ def streamed_order(shard_of_image: np.ndarray, seed: int, epoch: int) -> np.ndar
         part[np.argsort(turns, kind="stable")] = np.concatenate(runs)
         parts.append(part)
     return np.concatenate(parts)
+
+
+def windowed_order(block_of_image: np.ndarray, block_bytes: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """For images in blocks that can only be read whole: the blocks in random order, as many at a time as fit in
+    memory, and the images of those fully shuffled. Data that fits at once gets `shuffled_order`."""
+    blocks = np.random.default_rng([seed % 2**64, 6, epoch]).permutation(len(block_bytes))
+    window_of_block = np.empty(len(blocks), np.int64)
+    window_of_block[blocks] = (np.cumsum(block_bytes[blocks]) - block_bytes[blocks]) // WINDOW_BYTES
+    order = shuffled_order(len(block_of_image), seed, epoch)
+    return order[np.argsort(window_of_block[block_of_image[order]], kind="stable")]
 
 
 def stand_ins(count: int, seed: int, epoch: int, index: int) -> list[int]:

@@ -146,7 +146,9 @@ def _draw_samples(
 ) -> tuple[list[_Sample], list[tuple[str, Unreadable]]]:
     rng = np.random.default_rng([seed % 2**64, 1])
     samples, failures, pixels = list[_Sample](), list[tuple[str, Unreadable]](), 0
-    for index in rng.choice(len(source), min(len(source), SAMPLE_IMAGES[1]), replace=False).tolist():
+    drawn = rng.choice(len(source), min(len(source), SAMPLE_IMAGES[1]), replace=False)
+    certain, spare = drawn[: SAMPLE_IMAGES[0]], drawn[SAMPLE_IMAGES[0] :]
+    for index in [*source.in_reading_order(certain).tolist(), *source.in_reading_order(spare).tolist()]:
         if len(samples) + len(failures) >= SAMPLE_IMAGES[0] and pixels > SAMPLE_PIXELS:
             break
         try:

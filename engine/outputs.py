@@ -45,7 +45,7 @@ def check_outputs(outputs: Sequence[Output], asked: Asked) -> None:
     data = asked.section(DataSettings)
     for paths in (data.data_path, [data.eval_path] if data.eval_path else []):
         if foreign and paths:
-            _refuse_among_images(foreign, open_images(data, paths).all)
+            _refuse_among_images(foreign, open_images(data, paths, quiet=True).all)
     if foreign and not asked.get("overwrite"):
         what = "is not empty, and is no earlier output" if foreign[0].is_folder else "exists, and is no earlier output"
         raise UserError(

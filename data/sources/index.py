@@ -18,8 +18,13 @@ from diptych.configs.errors import UserError
 
 FORMAT_VERSION = 1
 MAGIC = b"DIPTYCH\0"
-TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation")
+# A listing's `is_val` column holds one of these. The first held-out split that the data has is used, and is then VAL.
+TRAIN, VAL, DEV, TEST, HOLDOUT = range(5)
+NO_SIDE = -1  # the source names a split that is not understood
+_COLUMNS = ("ends", "sizes", "labels", "groups", "is_val")
+_NOT_BY_ROW = ("names", "watched", "stamps", "foreign")
+_INTEGERS = {np.dtype(name).str: np.dtype(name) for name in ("u1", "i1", "<i4", "<i8", ">i4", ">i8")}
+_MASKS = "masks."  # starts the keys of the masks' own arrays
 
 
 @dataclass
@@ -39,18 +44,48 @@ class Index:
         ends = self.arrays["ends"]
         return self.arrays["names"][ends.item(row - 1) if row else 0 : ends.item(row) - 1].tobytes()
 
+    def note(self, message: str) -> None:
+        """A warning, which is given whenever this index is opened."""
+        self.meta["notes"].append(message)
+
+    def leave_out(self, count: int, unit: str, reason: str, example: str) -> None:
+        """A line for the account."""
+        _leave_out(self.meta, count, unit, reason, example)
+
+    def also_watch(self, other: "Index") -> None:
+        """This index holds only as long as the other does."""
+        for key in ("watched", "stamps"):
+            self.arrays[key] = np.concatenate([self.arrays[key], other.arrays[key]])
+
     def keep(self, rows: np.ndarray) -> None:
-        """Drop the rows where this mask is false."""
-        lengths = np.diff(self.arrays["ends"], prepend=0)
-        for key in self.arrays.keys() - {"names", "watched", "stamps", "foreign"}:
-            self.arrays[key] = self.arrays[key][rows]
-        self.arrays["names"] = self.arrays["names"][np.repeat(rows, lengths)]
-        self.arrays["ends"] = np.cumsum(lengths[rows])
-        used = np.unique(self.arrays["labels"][self.arrays["labels"] >= 0])
-        self.arrays["labels"] = np.where(
-            self.arrays["labels"] < 0, -1, np.searchsorted(used, self.arrays["labels"])
-        ).astype(np.int32)
+        """Drop the rows where this mask is false, and the classes that are then empty."""
+        if not rows.all():
+            lengths = np.diff(self.arrays["ends"], prepend=0)
+            for key in self.arrays:
+                if key not in _NOT_BY_ROW and not key.startswith(_MASKS):
+                    self.arrays[key] = self.arrays[key][rows]
+            self.arrays["names"] = self.arrays["names"][np.repeat(rows, lengths)]
+            self.arrays["ends"] = np.cumsum(lengths[rows])
+        labels = self.arrays["labels"]
+        used = np.unique(labels[labels >= 0])
+        self.arrays["labels"] = np.where(labels < 0, -1, np.searchsorted(used, labels)).astype(np.int32)
         self.meta["classes"] = [self.meta["classes"][label] for label in used]
+
+    def attach_masks(self, mask_rows: np.ndarray) -> None:
+        """`mask_rows` has, for each row, the row that is its mask, or -1. The pairs outlast `keep`."""
+        is_mask = np.zeros(len(self), bool)
+        is_mask[mask_rows[mask_rows >= 0]] = True
+        masks = Index(dict(self.meta), dict(self.arrays))
+        masks.keep(is_mask)
+        for key in masks.arrays.keys() - {"watched", "stamps", "foreign"}:
+            self.arrays[_MASKS + key] = masks.arrays[key]
+        self.arrays = dict(sorted(self.arrays.items()))  # the same bytes from every scan
+        self.arrays["mask_rows"] = np.where(mask_rows < 0, -1, np.cumsum(is_mask)[mask_rows] - 1).astype(np.int32)
+
+    def masks(self) -> "Index | None":
+        """The index of the masks, whose rows the `mask_rows` column refers to."""
+        arrays = {key.removeprefix(_MASKS): values for key, values in self.arrays.items() if key.startswith(_MASKS)}
+        return Index(self.meta, arrays) if arrays else None
 
     def to_bytes(self) -> bytes:
         """Magic, CRC-32 of the rest, the header's length, a JSON header, then the arrays at multiples of 8."""
@@ -72,14 +107,38 @@ class Index:
         if view[:8] != MAGIC or zlib.crc32(view[12:]) != int.from_bytes(view[8:12], "little"):
             raise ValueError("its index is damaged")
         at = 16 + int.from_bytes(view[12:16], "little")
-        header = json.loads(bytes(view[16:at]))
-        if header["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"it has format {header['format_version']}, from a newer Diptych; upgrade to read it")
-        arrays = {}
-        for key, dtype, count in header["arrays"]:
-            arrays[key] = np.frombuffer(view, dtype, count, at)
-            at += arrays[key].nbytes + -arrays[key].nbytes % 8
-        return cls(header["meta"], arrays)
+        try:
+            header = json.loads(bytes(view[16:at]))
+            if header["format_version"] > FORMAT_VERSION:
+                raise ValueError(f"it has format {header['format_version']}, from a newer Diptych; upgrade to read it")
+            arrays = {}
+            for key, dtype, count in header["arrays"]:
+                arrays[key] = np.frombuffer(view, _INTEGERS[dtype], count, at)
+                at += arrays[key].nbytes + -arrays[key].nbytes % 8
+            index = cls(header["meta"], arrays)
+            if index._is_consistent():
+                return index
+        except (LookupError, TypeError, AttributeError, OverflowError, RecursionError, UnicodeError):
+            pass
+        raise ValueError("its index is malformed")
+
+    def _is_consistent(self) -> bool:
+        """A checksum that fits shows only that the file is as its writer left it."""
+        meta, arrays = self.meta, self.arrays
+        texts = [meta["kind"], meta["root"], meta.get("labels_from", ""), meta.get("splits_from", "")]
+        for reason, (count, unit, example) in meta.get("left_out", {}).items():
+            texts += [reason, unit, example, f"{count:d}"]
+        by_row = [*_COLUMNS, *(key for key in arrays if key not in _NOT_BY_ROW and not key.startswith(_MASKS))]
+        return (
+            all(isinstance(text, str) for text in texts + meta["classes"] + meta["notes"])
+            and meta["group_count"] >= 0
+            and 0 not in os.fsencode(meta["root"])
+            and all(arrays[key].dtype == np.uint8 for key in ("names", "watched", "foreign"))
+            and all(len(arrays[key]) == len(self) for key in by_row)
+            and np.array_equal(np.flatnonzero(arrays["names"] == 0) + 1, arrays["ends"])
+            and arrays["labels"].min(initial=0) >= -1
+            and arrays["labels"].max(initial=-1) < len(meta["classes"])
+        )
 
 
 class IndexBuilder:
@@ -99,7 +158,7 @@ class IndexBuilder:
 
     def add(self, name: str, size: int, label: str | None, is_val: int, group: str | None = None, **extra: int) -> None:
         columns = self.columns
-        self.names += os.fsencode(name) + b"\0"
+        self.names += encode_name(name) + b"\0"
         columns["ends"].append(len(self.names))
         columns["sizes"].append(size)
         columns["labels"].append(self.classes.setdefault(label, len(self.classes) - 1))
@@ -109,7 +168,7 @@ class IndexBuilder:
             columns[key].append(value)
         self.progress.update()
 
-    def add_many(self, names: Sequence[str], sizes: Sequence[int], label: str | None, is_val: bool) -> None:
+    def add_many(self, names: Sequence[str], sizes: Sequence[int], label: str | None, is_val: int) -> None:
         """What `add` does for each of these in turn, several times faster."""
         if not names:
             return
@@ -125,15 +184,18 @@ class IndexBuilder:
 
     def add_foreign(self, name: str, kind: str) -> None:
         """An image in a format that cannot be read."""
-        self.foreign += os.fsencode(f"{name}\0{kind}\0")
+        self.foreign += encode_name(f"{name}\0{kind}\0")
 
     def watch(self, path: str) -> None:
         """A cached index holds only as long as this file or folder stays as it is now."""
-        self.watched += os.fsencode(path) + b"\0"
+        self.watched += encode_name(path) + b"\0"
         self.columns["stamps"].extend(stamp(path))
 
     def note(self, message: str) -> None:
         self.meta["notes"].append(message)
+
+    def leave_out(self, count: int, unit: str, reason: str, example: str) -> None:
+        _leave_out(self.meta, count, unit, reason, example)
 
     def finish(self) -> Index:
         self.progress.close()
@@ -142,6 +204,19 @@ class IndexBuilder:
             arrays[key] = np.frombuffer(blob, np.uint8)
         classes = [unicodedata.normalize("NFC", name) for name in self.classes if name is not None]
         return Index(self.meta | {"classes": classes, "group_count": len(self.groups) - 1}, arrays)
+
+
+def _leave_out(meta: dict[str, Any], count: int, unit: str, reason: str, example: str) -> None:
+    if count:
+        meta.setdefault("left_out", {}).setdefault(reason, [0, unit, example])[0] += count
+
+
+def encode_name(name: str) -> bytes:
+    """A name from a table or a zip may have letters that the locale lacks. On disk it is then most likely UTF-8."""
+    try:
+        return os.fsencode(name)
+    except UnicodeEncodeError:
+        return name.encode(errors="surrogateescape")
 
 
 def stamp(path: str) -> tuple[int, int, int]:

@@ -1,11 +1,8 @@
 """One way in for every kind of data: `open_data` turns paths into sources of named, labelled images."""
 
-import glob
 import itertools
 import logging
 import os
-import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,117 +10,96 @@ import numpy as np
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.data.decoding.formats import SUPPORTED, suffix_of
+from diptych.configs.sections import NEWEST_RULES
+from diptych.data.decoding.formats import SUPPORTED
 from diptych.data.skipped import printable
+from diptych.data.sources.account import describe_left_out, list_warnings, log_account
 from diptych.data.sources.cache import release_freed_memory, shared_index
-from diptych.data.sources.folders import ARCHIVE_SUFFIXES, kind_of, scan_files, scan_folder
-from diptych.data.sources.index import Index, strings
-from diptych.data.sources.lists import scan_list
-from diptych.data.sources.packed import INDEX_FILE, open_packed
-from diptych.data.sources.shards import scan_shards
+from diptych.data.sources.index import TRAIN, strings
+from diptych.data.sources.layout.arrange import apply_options
+from diptych.data.sources.layout.pairing import stem_of
+from diptych.data.sources.layout.splits import choose_held_out, describe_unused
+from diptych.data.sources.layout.words import splits_among
+from diptych.data.sources.options import Options
+from diptych.data.sources.packed import open_packed
+from diptych.data.sources.paths import Plan, make_plans
+from diptych.data.sources.scanning import scan
 from diptych.data.sources.source import Source, Splits
-from diptych.data.sources.stores import ShardStore, Store
+from diptych.data.sources.stores import Store, open_store
 
 log = logging.getLogger("diptych")
 
 
-def open_data(paths: Sequence[str], *, label_column: str | None = None, group_column: str | None = None) -> Splits:
-    """Collective: the master scans, and all ranks share the result."""
-    paths = [os.fspath(paths)] if isinstance(paths, str | os.PathLike) else paths
-    stores, places = list[Store](), []
-    for kind, members in dist.on_master(lambda: _sort_paths(paths)):
-        if kind == "packed":
-            stores.append(open_packed(members[0]))
-        else:
-            options = (label_column, group_column)
-            start = os.getcwd() if kind == "list" else None  # a list's paths may be relative to it
-            index = shared_index((kind, members, options, start), partial(_scan, kind, members, *options))
-            stores.append((ShardStore if index.meta["kind"] == "shards" else Store)(index))
-        places.append(members[0] if kind in ("packed", "folder") else stores[-1].root)
+def open_data(
+    paths: Sequence[str],
+    *,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+    label_pattern: str | None = None,
+    rules: int = NEWEST_RULES,
+    quiet: bool = False,
+) -> Splits:
+    """Collective: the master scans, and all ranks share the result. Unless `quiet`, logs what was understood.
+
+    `include` and `exclude` are glob patterns on the images' paths, and the group of `label_pattern` is the label.
+    `rules` is the version of the layout rules; a resumed run gives the one that it began with.
+    """
+    paths = _as_tuple(paths)
+    options = Options(label_column, group_column, _as_tuple(include), _as_tuple(exclude), label_pattern or None, rules)
+    plans = dist.on_master(lambda: make_plans(paths, rules))
+    stores = [_open(plan, options) for plan in plans]
+    if rules > 1:
+        _split_by_names(plans, stores)
+    places = [plan.paths[0] if plan.kind == "packed" else store.root for plan, store in zip(plans, stores)]
     common = os.path.commonpath(places)
     prefixes = ["" if place == common else os.path.relpath(place, common) + "/" for place in places]
-    for store in stores:
-        for note in store.index.meta["notes"]:
-            log.warning(printable(note))
     splits = _combine(stores, prefixes)
     release_freed_memory()
-    foreign = _describe_unsupported(splits.unsupported)
+
     if not len(splits.all):
-        hint = foreign or f"Diptych reads {', '.join(SUPPORTED)}, in folders, lists and tar shards."
-        raise UserError(f"No images found in {', '.join(map(str, paths))}. {hint}")
-    if foreign:
-        log.warning(foreign)
-    if group_column and splits.all.groups is None:
-        log.warning(f"--group_column has no effect on {', '.join(map(str, paths))}, which names no groups.")
+        causes = " ".join(describe_left_out([store.index for store in stores]) + list_warnings(splits)[:5])
+        hint = causes or f"Diptych reads {', '.join(SUPPORTED)}, in folders, lists, tar, zip and Parquet files."
+        raise UserError(printable(f"No images found in {', '.join(paths)}. {hint}"))
+    if not quiet:
+        log_account(splits)
+        if group_column and splits.all.groups is None:
+            log.warning(printable(f"--group_column has no effect on {', '.join(paths)}, which names no groups."))
     return splits
 
 
-def expand(pattern: str) -> list[str]:
-    """Wildcards and WebDataset's `{000..127}`, for patterns that no shell has seen."""
-    path = os.path.abspath(os.path.expanduser(pattern))
-    if os.path.exists(path):
-        return [path]
-    if span := re.search(r"\{(\d+)\.\.(\d+)\}", path):
-        numbers = (f"{number:0{len(span[1])}d}" for number in range(int(span[1]), int(span[2]) + 1))
-        found = [hit for number in numbers for hit in expand(path[: span.start()] + number + path[span.end() :])]
-    else:
-        found = sorted(glob.glob(path))
-    if not found:
-        remote = " Addresses are not fetched: download or mount the data first." if "://" in pattern else ""
-        raise UserError(f"The data path {pattern} does not exist.{remote}")
-    return found
+def _as_tuple(values: Sequence[str] | None) -> tuple[str, ...]:
+    """One string is not a sequence of letters."""
+    return tuple(map(os.fsdecode, [values] if isinstance(values, str | os.PathLike) else values or ()))
 
 
-def _sort_paths(patterns: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """(kind, paths) for each index to build. All tar files make one, and so do all single images."""
-    if not patterns or not all(str(pattern).strip() for pattern in patterns):
-        raise UserError("The data path is empty. Give a folder, a list of paths, tar shards or a packed copy.")
-    unique: dict[str, str] = {}
-    for path in itertools.chain.from_iterable(expand(os.fspath(pattern)) for pattern in patterns):
-        unique.setdefault(os.path.realpath(path), path)
-    plans, together = [], dict[str, list[str]]()
-    folders = [real for real in unique if os.path.isdir(real)]
-    for real, path in unique.items():
-        if os.path.isdir(path):
-            if outer := next(
-                (folder for folder in folders if real.startswith(os.path.join(folder, "")) and folder != real), None
-            ):
-                raise UserError(f"{path} lies inside {unique[outer]}, so its images would count twice. Give only one.")
-            plans.append(("packed" if os.path.isfile(os.path.join(path, INDEX_FILE)) else "folder", [path]))
-        elif suffix_of(path) in ARCHIVE_SUFFIXES:
-            together.setdefault("shards", []).append(path)
-        elif kind_of(path):
-            together.setdefault("files", []).append(path)
+def _open(plan: Plan, options: Options) -> Store:
+    if plan.kind == "packed":
+        store = open_packed(plan.paths[0])
+        apply_options(store.index, options)
+        return store
+    start = os.getcwd() if plan.kind == "list" or options.include or options.exclude else None  # paths may start there
+    return open_store(shared_index((plan, options, start), partial(scan, plan, options)))
+
+
+def _split_by_names(plans: Sequence[Plan], stores: Sequence[Store]) -> None:
+    """`train.csv val.csv` are two splits, as `train/ val/` are, unless they state splits of their own."""
+    names = [stem_of(os.path.basename(plan.paths[0])) for plan in plans]
+    sides = splits_among(names)
+    held_out = choose_held_out(sides.values())
+    if held_out is None or TRAIN not in sides.values():
+        return
+    for name, store in zip(names, stores):
+        index, side = store.index, sides.get(name, TRAIN)
+        if side == TRAIN or not len(index) or 0 < np.count_nonzero(index.arrays["is_val"]) < len(index):
+            continue
+        if side == held_out:
+            index.arrays["is_val"] = np.ones(len(index), np.int8)
+            index.meta["splits_from"] = "the names of the paths"
         else:
-            plans.append(("list", [path]))
-    return plans + list(together.items())
-
-
-def _scan(kind: str, paths: list[str], label_column: str | None, group_column: str | None) -> Index:
-    if kind == "list":
-        return scan_list(paths[0], label_column, group_column)
-    if kind == "shards":
-        return scan_shards(paths, label_column, group_column)
-    if kind == "files":
-        return scan_files(paths)
-    index = scan_folder(paths[0])
-    archives = index.meta.pop("archives")
-    usable = [path for path in archives if path.lower().endswith(".tar")]
-    # A few pictures beside shards are previews; a tar beside many images is what they were unpacked from.
-    if (archives and not len(index)) or len(usable) > len(index):
-        shards = scan_shards(usable or archives, label_column, group_column, root=paths[0])
-        for key in ("watched", "stamps"):
-            shards.arrays[key] = np.concatenate([shards.arrays[key], index.arrays[key]])
-        if len(index):
-            shards.meta["notes"].append(
-                f"In {paths[0]}, using the tar files and leaving out {len(index)} loose images."
-            )
-        return shards
-    if archives:
-        index.meta["notes"].append(
-            f"Leaving out {len(archives)} tar files, such as {archives[0]}; name them to use them."
-        )
-    return index
+            index.leave_out(len(index), "image", describe_unused(side), index.name(0))
+            index.keep(np.zeros(len(index), bool))
 
 
 def _combine(stores: Sequence[Store], prefixes: Sequence[str], classes: list[str] | None = None) -> Splits:
@@ -154,10 +130,3 @@ def _combine(stores: Sequence[Store], prefixes: Sequence[str], classes: list[str
     if boundary in (0, len(whole)):
         return Splits(whole, None, whole, unsupported)
     return Splits(whole.subset(slice(boundary)), whole.subset(slice(boundary, None)), whole, unsupported)
-
-
-def _describe_unsupported(pairs: list[tuple[str, str]]) -> str:
-    examples = {reason: name for name, reason in reversed(pairs)}
-    counts = Counter(reason for _, reason in pairs).most_common()
-    parts = [f"{reason} ({count:,}, such as {printable(examples[reason])})" for reason, count in counts]
-    return f"{len(pairs):,} images are left out: {'; '.join(parts)}. Convert them to PNG or TIFF." if pairs else ""

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from diptych.configs.errors import UserError
-from diptych.data.sources.index import read_index
+from diptych.data.sources.index import Index, read_index
 from diptych.data.sources.stores import ArrayStore
 
 INDEX_FILE, PIXELS_FILE = "index.diptych", "pixels.diptych"
@@ -15,6 +15,8 @@ PACKED_COLUMNS = ("offsets", "heights", "widths", "dtypes")
 def open_packed(folder: str) -> ArrayStore:
     index = read_index(os.path.join(folder, INDEX_FILE), f"the packed copy {folder}")
     path = os.path.join(folder, PIXELS_FILE)
+    if not _describes_pixels(index):
+        raise UserError(f"Cannot read the packed copy {folder}: its index is malformed. Pack it again.")
     expected = int(index.arrays["sizes"].sum())
     if not os.path.isfile(path) or os.path.getsize(path) != expected:
         raise UserError(
@@ -22,3 +24,16 @@ def open_packed(folder: str) -> ArrayStore:
             "Copy or pack it again."
         )
     return ArrayStore(index, np.asarray(np.memmap(path, np.uint8, "r")))
+
+
+def _describes_pixels(index: Index) -> bool:
+    """Whether the images follow each other, and each is a whole number of bands of its stated size."""
+    if not len(index) or not all(key in index.arrays for key in PACKED_COLUMNS) or index.masks() is not None:
+        return False
+    offsets, heights, widths, dtypes, sizes = (index.arrays[key].astype(np.int64) for key in (*PACKED_COLUMNS, "sizes"))
+    if min(heights.min(), widths.min(), sizes.min()) < 1 or not np.isin(dtypes, range(len(ArrayStore.DTYPES))).all():
+        return False
+    if max(heights.max(), widths.max()) >= 1 << 30 or sizes.max() >= 1 << 40:
+        return False
+    band_bytes = heights * widths * np.array([np.dtype(name).itemsize for name in ArrayStore.DTYPES])[dtypes]
+    return not (sizes % band_bytes).any() and np.array_equal(offsets, np.cumsum(sizes) - sizes)

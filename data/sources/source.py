@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.sources.stores import Store
+from diptych.data.sources.stores import ParquetStore, Store
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,9 +37,44 @@ class Source:
         store, row = self.locate(index)
         return store.read(row, min_side)
 
+    def locate_mask(self, index: int) -> tuple[Store, int] | None:
+        """Where the image's mask is, if it has one. `store.head` gives the file's bytes, with its palette's indexes."""
+        store, row = self.locate(index)
+        if store.masks is None or (mask_row := store.index.arrays["mask_rows"].item(row)) < 0:
+            return None
+        return store.masks, mask_row
+
+    def mask_name(self, index: int) -> str | None:
+        if (place := self.locate_mask(index)) is None:
+            return None
+        return self.prefixes[self.stores.index(self.locate(index)[0])] + place[0].index.name(place[1])
+
+    def has_mask(self) -> np.ndarray:
+        """For each image, whether it has one."""
+        indexes = [store.index for store in self.stores]
+        rows = [index.arrays.get("mask_rows", np.full(len(index), -1)) for index in indexes]
+        return np.concatenate(rows)[self.rows] >= 0
+
     def column(self, key: str) -> np.ndarray:
         """One of the indexes' arrays, in this source's order."""
         return np.concatenate([store.index.arrays[key] for store in self.stores])[self.rows]
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The number of each image's block, which is what must be read to get it, and each block's bytes in memory."""
+        numbers, sizes = [], list[np.ndarray]()
+        for store in self.stores:
+            own, own_sizes = store.blocks()
+            numbers.append(own + sum(map(len, sizes)))
+            sizes.append(own_sizes)
+        used, block_of_image = np.unique(np.concatenate(numbers)[self.rows], return_inverse=True)
+        return block_of_image, np.concatenate(sizes)[used]
+
+    def in_reading_order(self, indices: np.ndarray) -> np.ndarray:
+        """Random indices, with those that share a Parquet row group brought together, so that each is read once."""
+        if not any(isinstance(store, ParquetStore) for store in self.stores):
+            return indices
+        _, first, block = np.unique(self.blocks()[0][indices], return_index=True, return_inverse=True)
+        return indices[np.argsort(first[block], kind="stable")]
 
     def subset(self, indices: Any) -> "Source":
         if not isinstance(indices, slice):

@@ -2,11 +2,16 @@
 
 import os
 import weakref
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from diptych.data import order
 from diptych.data.decoding.decode import LARGE_FILE, decode, read_file
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.sources.containers.members import Member, read_member
+from diptych.data.sources.containers.parquet import import_pyarrow, read_block
 from diptych.data.sources.index import Index
 
 OPEN_FILES = 64  # shards that a process keeps open; more than are streamed side by side
@@ -19,6 +24,16 @@ class Store:
         self.index = index
         self.root = index.meta["root"]
         self._folder = os.fsencode(os.path.join(self.root, ""))
+
+    @cached_property
+    def masks(self) -> "Store | None":
+        """The masks that belong to these images, which lie in the same kind of place."""
+        index = self.index.masks()
+        return None if index is None else open_store(index)
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        """See `Source.blocks`. Here each image is read alone, and is not kept."""
+        return np.arange(len(self.index)), np.zeros(len(self.index), np.int64)
 
     def path(self, row: int) -> str | None:
         """The image's own file, if it has one."""
@@ -36,7 +51,7 @@ class Store:
 
 
 class ShardStore(Store):
-    """Images as spans of tar files. These stay open, or the system would not read ahead while they are streamed."""
+    """Images as spans of archives. Tars stay open, or the system would not read ahead while they are streamed."""
 
     def __init__(self, index: Index) -> None:
         super().__init__(index)
@@ -53,6 +68,9 @@ class ShardStore(Store):
         arrays = self.index.arrays
         shard = self.index.meta["shards"][arrays["shards"].item(row)]
         offset, size = arrays["offsets"].item(row), min(count, arrays["sizes"].item(row))
+        if "checksums" in arrays and arrays["checksums"].item(row) >= 0:
+            columns = ("offsets", "sizes", "methods", "packed_sizes", "checksums")
+            return _read_from_zip(shard, Member("", *(arrays[key].item(row) for key in columns)), size)
         if size < LARGE_FILE and hasattr(os, "pread"):  # forked workers share a descriptor's position
             try:
                 descriptor = self._open.pop(shard) if shard in self._open else os.open(shard, os.O_RDONLY)
@@ -69,6 +87,67 @@ class ShardStore(Store):
 def _close_all(descriptors: dict[str, int]) -> None:
     while descriptors:
         os.close(descriptors.popitem()[1])
+
+
+def _read_from_zip(path: str, member: Member, count: int) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return read_member(file, member, count)
+    except OSError as error:
+        raise Unreadable(f"{os.path.basename(path)}: {error.strerror}") from None
+    except ValueError as error:
+        raise Unreadable(f"cannot be unpacked from the zip: {error}") from None
+
+
+class ParquetStore(Store):
+    """Images in the row groups of Parquet files. A group can only be read whole, so the latest ones are kept."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(index)
+        self._blocks: dict[int, Any] = {}  # the least recently used first
+        self._cached_bytes = 0
+        self._block_bytes = np.array([size for *_, size in index.meta["blocks"]], np.int64)
+
+    def blocks(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.index.arrays["blocks"], self._block_bytes
+
+    def path(self, row: int) -> None:
+        return None
+
+    def read(self, row: int, min_side: int | None) -> np.ndarray:
+        return decode(self._content(row), min_side)
+
+    def head(self, row: int, count: int) -> bytes:
+        return self._content(row)[:count]
+
+    def _content(self, row: int) -> bytes:
+        block = self.index.arrays["blocks"].item(row)
+        number, group, column, _ = self.index.meta["blocks"][block]
+        path = self.index.meta["shards"][number]
+        try:
+            value = self._block(block, path, group, column)[self.index.arrays["offsets"].item(row)].as_py()
+        except (OSError, ValueError, IndexError, import_pyarrow().ArrowException) as error:
+            raise Unreadable(f"{os.path.basename(path)}: {getattr(error, 'strerror', None) or error}") from None
+        if isinstance(value, dict):
+            if not value["bytes"] and value.get("path"):  # the table only points to the file
+                return read_file(os.path.join(os.path.dirname(path), str(value["path"])))
+            value = value["bytes"]
+        if not value or not isinstance(value, bytes):
+            raise Unreadable("the row has no image")
+        return value
+
+    def _block(self, block: int, path: str, group: int, column: str) -> Any:
+        values = self._blocks.pop(block, None)
+        if values is None:
+            room = order.WINDOW_BYTES + self._block_bytes.max()  # for the groups that are shuffled together
+            while self._blocks and self._cached_bytes + self._block_bytes[block] > room:
+                oldest = next(iter(self._blocks))
+                del self._blocks[oldest]
+                self._cached_bytes -= self._block_bytes.item(oldest)
+            values = read_block(path, group, column)
+            self._cached_bytes += self._block_bytes.item(block)
+        self._blocks[block] = values
+        return values
 
 
 class ArrayStore(Store):
@@ -96,6 +175,11 @@ class ArrayStore(Store):
     def head(self, row: int, count: int) -> bytes:
         start = self.index.arrays["offsets"][row]
         return self.pixels[start : start + min(count, self.index.arrays["sizes"][row])].tobytes()
+
+
+def open_store(index: Index) -> Store:
+    """For an index that a scan made."""
+    return {"files": Store, "shards": ShardStore, "parquet": ParquetStore}[index.meta["kind"]](index)
 
 
 def read_span(path: str, offset: int, size: int) -> bytes:

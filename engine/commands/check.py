@@ -22,7 +22,7 @@ from diptych.data.near_copies import find_near_copies
 from diptych.data.outputs import make_output_folder, refuse_data_folder, refuse_holding_data
 from diptych.data.pixels import PixelFormat, find_channels, to_preview
 from diptych.data.skipped import MAX_SHARE, printable
-from diptych.data.sources.folders import OUTPUT_MARKER
+from diptych.data.sources.containers.listing import OUTPUT_MARKER
 from diptych.data.sources.source import Source, Splits
 from diptych.data.survey import find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker

@@ -20,7 +20,7 @@ from diptych.data.decoding.readings import notes_of, reading_for
 from diptych.data.outputs import make_output_folder, refuse_data_folder
 from diptych.data.pixels import describe_notes, find_channels
 from diptych.data.skipped import MAX_SHARE, SkipList, printable
-from diptych.data.sources.folders import OUTPUT_MARKER
+from diptych.data.sources.containers.listing import OUTPUT_MARKER
 from diptych.data.sources.index import MAGIC, Index, IndexBuilder
 from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, PIXELS_FILE
 from diptych.data.sources.source import Source, Splits
@@ -56,6 +56,8 @@ def run(asked: Asked) -> PackedCopy:
     size = asked.get("pack_size") or tile or max(DEFAULT_SIZE, math.ceil(max(asked.get("input_size", [0])) * 8 / 7))
     workers = asked.get("dataloader_workers", hardware.usable_cores())
     log.info("Channels and range: each image keeps its own bands and depth.")
+    if splits.all.has_mask().any():
+        log.warning("The copy will hold the images without their masks.")
     # The copy cannot hold a file's other readings, so one is chosen here. Scenes are too large to sample for it.
     channels = asked.get("channels") or (None if tile else find_channels(splits.all))
     skipped = SkipList(len(splits.all))

@@ -21,8 +21,8 @@ LAUNCH_ONLY = (
     "exp_dir", "resume_from", "stop_after_steps", "accum_steps", "grad_checkpoint", "compile", "deterministic",
     "dataloader_workers", "timeout", "profile", "tb_lg_dir", "overwrite",
 )  # fmt: skip
-# What a checkpoint means if it is older than a flag that has no default.
-OLDER_RUNS = {"features": "last"}
+# What a checkpoint means if it is older than a flag, where that is not the flag's default.
+OLDER_RUNS = {"features": "last", "layout_rules": 1}
 
 
 def find_checkpoint(folder: RunFolder, asked: Asked) -> Checkpoint | None:

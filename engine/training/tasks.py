@@ -7,6 +7,7 @@ from torch import nn
 
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Settings, Values, fill
+from diptych.data.sources.account import log_account
 from diptych.data.sources.bundled import open_bundled
 from diptych.data.sources.source import Splits
 from diptych.engine.evaluation.monitor import ScoredImages, classifier_images, pretraining_images
@@ -46,7 +47,9 @@ class Pretraining(Task):
         if data.data_path:
             return open_images(data)
         log.info("No --data_path: training on the bundled cut of Fashion-MNIST. This is a demo, not a benchmark.")
-        return open_bundled()
+        splits = open_bundled()
+        log_account(splits)
+        return splits
 
     def build_model(self, encoder: nn.Module, values: Values, classes: list[str]) -> Method:
         return self.model_class(encoder, fill(self.model_class.settings_class, values))

@@ -176,7 +176,7 @@ def test_the_cached_index_serves_until_the_folder_changes(folder, monkeypatch):
     monkeypatch.setattr(cache, "SETTLING_NS", 0)
     open_data([folder])
     with monkeypatch.context() as patch:
-        patch.setattr(sources, "_scan", lambda *_: pytest.fail("scanned again"))
+        patch.setattr(sources, "scan", lambda *_: pytest.fail("scanned again"))
         assert listing(open_data([folder]).all) == CLEAN
     shutil.copy(folder / "a/000.png", folder / "b/new.png")
     assert listing(open_data([folder]).all) == CLEAN | {"b/new.png": "b"}

@@ -1,0 +1,76 @@
+"""The short account of what was understood, with which every command that reads data starts."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from diptych.data.skipped import printable
+from diptych.data.sources.index import Index
+from diptych.data.sources.source import Splits
+
+log = logging.getLogger("diptych")
+
+TAKEN_FOR_MASKS = "taken for masks or annotations"
+_WAYS_OUT = {TAKEN_FOR_MASKS: " To read them as images, give --include '*' and a pattern for just them."}
+_SHOWN_CLASSES = 6
+
+
+def log_account(splits: Splits) -> None:
+    source = splits.all
+    indexes = [store.index for store in source.stores]
+    masks = int(source.has_mask().sum())
+    lines = [f"Found {_count(len(source), 'image')}" + f", {masks:,} of them with a mask" * bool(masks) + "."]
+
+    if source.classes:
+        shown = ", ".join(name[:40] for name in source.classes[:_SHOWN_CLASSES])
+        shown += ", ..." * (len(source.classes) > _SHOWN_CLASSES)
+        lines.append(f"Classes: {len(source.classes):,} ({shown}){_origin(indexes, 'labels_from')}.")
+        if unlabelled := int(np.count_nonzero(source.labels < 0)):
+            in_val = 0 if splits.val is None else int(np.count_nonzero(splits.val.labels < 0))
+            lines[-1] += (
+                f" Without a label: {_count(unlabelled, 'image')}" + f", {in_val:,} in val" * bool(in_val) + "."
+            )
+    else:
+        lines.append("Classes: none.")
+
+    if splits.val is None:
+        lines.append("Splits: none.")
+    else:
+        origin = _origin(indexes, "splits_from")
+        lines.append(f"Splits: {len(splits.train):,} in train and {len(splits.val):,} in val{origin}.")
+    for line in lines + describe_left_out(indexes):
+        log.info(printable(line))
+    for warning in list_warnings(splits):
+        log.warning(printable(warning))
+
+
+def list_warnings(splits: Splits) -> list[str]:
+    notes = [note for store in splits.all.stores for note in store.index.meta["notes"]]
+    return notes + _describe_unsupported(splits.unsupported)
+
+
+def describe_left_out(indexes: Sequence[Index]) -> list[str]:
+    return [
+        f"Left out: {_count(count, unit)} {reason}, such as {example}.{_WAYS_OUT.get(reason, '')}"
+        for index in indexes
+        for reason, (count, unit, example) in index.meta.get("left_out", {}).items()
+    ]
+
+
+def _describe_unsupported(pairs: list[tuple[str, str]]) -> list[str]:
+    examples = {reason: name for name, reason in reversed(pairs)}
+    counts = Counter(reason for _, reason in pairs).most_common()
+    parts = [f"{reason} ({count:,}, such as {printable(examples[reason])})" for reason, count in counts]
+    return [f"{len(pairs):,} images are left out: {'; '.join(parts)}. Convert them to PNG or TIFF."] if pairs else []
+
+
+def _origin(indexes: Sequence[Index], key: str) -> str:
+    telling = [index for index in indexes if index.meta.get(key) and (key != "labels_from" or index.meta["classes"])]
+    origins = dict.fromkeys(index.meta[key] for index in telling)
+    return f", from {' and '.join(origins)}" if origins else ""
+
+
+def _count(number: int, unit: str) -> str:
+    return f"{number:,} {unit}{'s' * (number != 1)}"

@@ -1,0 +1,36 @@
+"""What a scan hands to the layout rules."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+from diptych.data.sources.index import Index
+
+METADATA_FILES = ("metadata.jsonl", "metadata.csv")  # the Hugging Face convention for labels beside images
+OUTPUT_MARKER = ".diptych-output"
+# Any one of these names may be a stray file among a class's images. Only a whole set marks one of our own folders.
+_OUTPUT_SIGNS = (
+    {OUTPUT_MARKER},
+    {"stdout_backup.txt", "stderr_backup.txt"},
+    {"config.yaml", "checkpoint.pth", "metrics.jsonl"},
+)
+OUTPUT_NAMES = frozenset(name for names in _OUTPUT_SIGNS for name in names)
+
+
+@dataclass
+class Listing:
+    """Every image file of a source, masks included, with only the labels and splits that the source itself states.
+
+    A row whose `is_mask` column is set is the mask of the row before it.
+    """
+
+    index: Index
+    labels_from: str = ""  # as the account words it; empty if the source states none
+    splits_from: str = ""
+    containers: set[str] = field(default_factory=set)  # the archives and given folders that start the names
+    metadata: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # by name, how to read each such file
+    other_tables: list[str] = field(default_factory=list)  # that lie among the images, and may hold their labels
+
+
+def is_output_folder(names: Collection[str]) -> bool:
+    """Whether Diptych wrote a folder that holds these of the OUTPUT_NAMES."""
+    return any(signs.issubset(names) for signs in _OUTPUT_SIGNS)

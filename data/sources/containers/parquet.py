@@ -1,0 +1,198 @@
+"""Parquet files as the Hugging Face Hub stores images: a column of {bytes, path}, and class names in the schema."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from diptych.configs.errors import UserError, suggest
+from diptych.data.decoding.formats import identify
+from diptych.data.sources.containers.folders import relative_name
+from diptych.data.sources.containers.listing import Listing
+from diptych.data.sources.index import TRAIN, IndexBuilder
+from diptych.data.sources.layout.words import is_mask_name
+from diptych.data.sources.options import Options
+from diptych.data.sources.tables.cells import Labels, Sides, as_text
+from diptych.data.sources.tables.columns import LABEL_HEADERS, SPLIT_HEADERS, simplify
+
+_COLUMNS = ("blocks", "offsets", "is_mask")  # a block is one column of one row group, and is read whole
+_PATH_HEADERS = ("path", "filename", "filepath", "imagepath")
+
+
+def import_pyarrow() -> Any:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError("Parquet files are read with pyarrow, which is missing: pip install pyarrow") from None
+    return pyarrow
+
+
+def list_parquet(root: str, paths: Sequence[str], options: Options) -> Listing:
+    """The images' bytes are not read, so an image's size is the mean of its row group."""
+    pyarrow = import_pyarrow()
+    scan = _Scan(root, options)
+    for number, path in enumerate(paths):
+        scan.builder.watch(path)
+        try:
+            with open(path, "rb") as stream:  # pyarrow would not open a path that is not UTF-8
+                scan.add_file(pyarrow.parquet.ParquetFile(stream), number, path)
+        except (OSError, ValueError, pyarrow.ArrowException) as error:
+            reason = " ".join(str(getattr(error, "strerror", None) or error).split())
+            scan.builder.note(f"{path} is damaged, cut short or not Parquet ({reason}). Download it again.")
+    if scan.without_images and not len(scan.builder):
+        raise UserError(
+            f"{os.path.join(root, scan.without_images[0])} has no column of images. If it lists paths or addresses, "
+            "fetch the images and save the table as CSV."
+        )
+    for name in scan.without_images:
+        scan.builder.leave_out(1, "Parquet file", "without a column of images", name)
+    index = scan.builder.finish()
+    index.meta |= {"shards": list(paths), "blocks": scan.blocks}
+    for note in [*scan.notes, *scan.labels.describe(), *scan.sides.describe()]:
+        index.note(f"{paths[0]}: {note}")
+    containers = {relative_name(path, root) for path in paths}
+    return Listing(index, scan.labels_from if index.meta["classes"] else "", scan.splits_from, containers)
+
+
+def read_block(path: str, group: int, column: str) -> Any:
+    """One image column of one row group, as a pyarrow array."""
+    with open(path, "rb") as stream:
+        file = import_pyarrow().parquet.ParquetFile(stream, pre_buffer=False)
+        return file.read_row_group(group, columns=[column], use_threads=False).column(0)
+
+
+class _Scan:
+    def __init__(self, root: str, options: Options) -> None:
+        self.root, self.options = root, options
+        self.builder = IndexBuilder("parquet", root, _COLUMNS)
+        self.blocks: list[tuple[int, int, str, int]] = []  # file, row group, column, bytes
+        self.labels, self.sides = Labels(), Sides()
+        self.labels_from = self.splits_from = ""
+        self.notes: dict[str, None] = {}  # each once, although every file gives the same
+        self.without_images: list[str] = []
+
+    def add_file(self, file: Any, number: int, path: str) -> None:
+        shard = relative_name(path, self.root)
+        found = [field.name for field in file.schema_arrow if _holds_images(file, field)]
+        if not found:
+            self.without_images.append(shard)
+            return
+        image = next((name for name in found if not is_mask_name(name)), found[0])
+        mask = next((name for name in found if name != image and is_mask_name(name)), None)
+        if others := [name for name in found if name not in (image, mask)]:
+            self.notes[f"reading the images of the column '{image}', and not those of '{others[0]}'."] = None
+        rest = [name for name in file.schema_arrow.names if name not in found]
+        class_names = _class_names(file.schema_arrow)
+        label_column = self.find_label_column(path, rest, class_names)
+        group_column = _pick("--group_column", self.options.group_column, path, rest)
+        split_column = _named(rest, SPLIT_HEADERS)
+        splits = [cell.lower() for cell in _cells(file, split_column)]
+        if split_column and self.sides.understands(split_column, splits):
+            self.splits_from = f"the column '{split_column}'"
+        else:
+            splits = [""] * len(splits)
+
+        rows = zip(
+            _image_names(file, image, _named(rest, _PATH_HEADERS)),
+            self.places(file, number, image),
+            self.places(file, number, mask or image) if mask else [None] * len(splits),
+            _cells(file, label_column, class_names.get(label_column or "")),
+            _cells(file, group_column),
+            splits,
+        )
+        for name, (size, place), mask_place, label, group, split in rows:
+            if (side := self.sides.of(split)) is None:
+                continue
+            self.builder.add(f"{shard}/{name}", size, self.labels.clean(label), side, group or None, is_mask=0, **place)
+            if mask_place:
+                self.builder.add(f"{shard}/{name}/{mask}", mask_place[0], None, TRAIN, None, is_mask=1, **mask_place[1])
+
+    def find_label_column(self, path: str, columns: list[str], class_names: dict[str, list[str]]) -> str | None:
+        label = _pick("--label_column", self.options.label_column, path, columns) or _named(columns, LABEL_HEADERS)
+        typed = [name for name in columns if name in class_names]
+        if label is None and typed:
+            label = typed[0]
+            if len(typed) > 1:
+                self.notes[f"taking '{label}' as labels. --label_column can choose among {', '.join(typed)}."] = None
+        unused = [name for name in columns if simplify(name) not in (*SPLIT_HEADERS, *_PATH_HEADERS)]
+        if label:
+            self.labels_from = f"the column '{label}'"
+        elif unused and not self.options.label_pattern:
+            self.notes[f"no column is taken as labels. To use one, give --label_column: {', '.join(unused)}."] = None
+        return label
+
+    def places(self, file: Any, number: int, column: str) -> Iterator[tuple[int, dict[str, int]]]:
+        """The size and the place of each image in a column."""
+        for group in range(file.num_row_groups):
+            about = file.metadata.row_group(group)
+            chunks = (about.column(at) for at in range(about.num_columns))
+            paths = (column, f"{column}.bytes")
+            size = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in paths)
+            block = len(self.blocks)
+            self.blocks.append((number, group, column, size))
+            for row in range(about.num_rows):
+                yield max(1, size // about.num_rows), {"blocks": block, "offsets": row}
+
+
+def _holds_images(file: Any, field: Any) -> bool:
+    types = import_pyarrow().types
+    if types.is_struct(field.type):
+        return field.type.get_field_index("bytes") >= 0
+    if not (types.is_binary(field.type) or types.is_large_binary(field.type)):
+        return False
+    first = next(file.iter_batches(batch_size=16, columns=[field.name], use_threads=False), None)
+    return first is not None and any(identify(value) for value in first.column(0).to_pylist() if value)
+
+
+def _image_names(file: Any, column: str, path_column: str | None) -> list[str]:
+    """The stored paths where they tell the images apart, and else the rows' numbers."""
+    kind = file.schema_arrow.field(column).type
+    paths = _cells(file, path_column)
+    if import_pyarrow().types.is_struct(kind) and kind.get_field_index("path") >= 0:
+        values = file.read([f"{column}.path"], use_threads=False).column(0).to_pylist()
+        paths = [as_text((value or {}).get("path")) or other for value, other in zip(values, paths)]
+    paths = [path.replace("\\", "/").strip("/") for path in paths]
+    if all(paths) and len(set(paths)) == len(paths):
+        return paths
+    parts = (path.rpartition("/") for path in paths)
+    return [f"{folder}{slash}{row:06}{'_' * bool(base)}{base}" for row, (folder, slash, base) in enumerate(parts)]
+
+
+def _cells(file: Any, column: str | None, class_names: list[str] | None = None) -> list[str]:
+    if column is None:
+        return [""] * file.metadata.num_rows
+
+    def named(value: Any) -> Any:
+        if isinstance(value, list):
+            return [named(item) for item in value]
+        if isinstance(value, int) and class_names is not None and value < len(class_names):
+            return class_names[value] if value >= 0 else None  # a test split hides its labels as -1
+        return value
+
+    return [as_text(named(value)) for value in file.read([column], use_threads=False).column(0).to_pylist()]
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Of each ClassLabel column, and of each column that holds lists of them."""
+    names = {}
+    try:
+        for column, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
+                names[column] = [as_text(name) for name in inner.get("names") or ()]
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):  # another tool wrote the file
+        pass
+    return names
+
+
+def _named(columns: list[str], headers: Sequence[str]) -> str | None:
+    return next((column for header in headers for column in columns if simplify(column) == header), None)
+
+
+def _pick(flag: str, choice: str | None, path: str, columns: list[str]) -> str | None:
+    if choice is None:
+        return None
+    if column := _named(columns, [simplify(choice)]):
+        return column
+    raise UserError(f"{flag} {choice}: {path} has no such column. {suggest(choice, columns)}")

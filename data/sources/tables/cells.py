@@ -1,0 +1,125 @@
+"""What the cells of a label column and of a split column mean, in a table of any format."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from diptych.data.sources.index import DEV, HOLDOUT, TEST, TRAIN, VAL
+from diptych.data.sources.layout.words import SPLIT_WORDS, words_of
+
+NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+_YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+# Columns of true and false, as fastai's and CUB's tables have: the side of a yes, and of a no.
+FLAG_HEADERS = {
+    **dict.fromkeys(("isval", "isvalid", "isvalidation"), (VAL, TRAIN)),
+    **dict.fromkeys(("istrain", "istraining", "istrainingimage", "istrainingimg"), (TRAIN, VAL)),
+    "istest": (TEST, TRAIN),
+}
+_SURROGATES = re.compile("[\0\ud800-\udfff]")
+
+
+def as_text(value: Any) -> str:
+    """A value of JSON or Parquet as a cell of a text table would hold it."""
+    if isinstance(value, list):
+        return "|".join("" if isinstance(item, list) else as_text(item) for item in value)
+    if value is None or isinstance(value, dict | bytes):
+        return ""
+    return _SURROGATES.sub("", str(value)).strip()
+
+
+class Labels:
+    """`Cat` and `cat`, or `1.0` and `1`, are one class, named as it was first written. `A` and `a` are two letters."""
+
+    def __init__(self) -> None:
+        self.of_cell: dict[str, str | None] = {"": None}
+        self.of_key: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    def clean(self, cell: str) -> str | None:
+        if cell not in self.of_cell:
+            text = " ".join(unicodedata.normalize("NFC", cell).split())
+            key = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text.casefold() if len(text) > 1 else text)
+            label = self.of_cell[cell] = None if key in NO_LABEL else self.of_key.setdefault(key, text)
+            if label != text:
+                self.notes.append(f"'{text}' is read as " + (f"'{label}'." if label else "no label."))
+        return self.of_cell[cell]
+
+    def describe(self) -> list[str]:
+        notes = self.notes[:5]
+        if example := _with_several_labels(self.of_key.values()):
+            notes.append(
+                f"cells such as '{example}' hold several labels. An image has one class here, so each combination "
+                "counts as a class of its own, and the scores say little. Give --label_column a column with one label "
+                "for each image."
+            )
+        return notes
+
+
+def _with_several_labels(labels: Collection[str]) -> str | None:
+    """A label that joins others. `tench, Tinca tinca` and `red fox` do not, since their parts do not recur so."""
+    alone = set(labels)
+    for separator in "|;,+/& ":
+        parts = {label: [part.strip("[]()'\" ") for part in label.split(separator)] for label in labels}
+        joined = {label: own for label, own in parts.items() if len(own) > 1 and all(own)}
+        uses = Counter(part for own in parts.values() for part in set(own))
+        shortest = min(map(len, parts.values()), default=0)
+        if separator in ",/" and all(label.replace(separator, "", 1).isdecimal() for label in labels):
+            continue  # 0,5 and 1/3
+        for label, own in joined.items():
+            recurs = any(uses[part] > 1 for part in own)
+            is_list = separator == "|" or (recurs and (separator == ";" or label.startswith("[")))
+            many_combinations = len(labels) > len(uses) and len(own) > shortest
+            if is_list or many_combinations or alone.issuperset(own):
+                return label
+    return None
+
+
+class Sides:
+    """The split that each cell names. One that is not understood is on neither side."""
+
+    def __init__(self, words: Mapping[str, int] = SPLIT_WORDS, loosely: bool = True) -> None:
+        self.words = {"": TRAIN, **words}
+        self.of_cell: dict[str, int | None] = dict(self.words)
+        self.loosely = loosely
+        self.unknown: Counter[str] = Counter()
+        self.notes: list[str] = []
+
+    def read_flags(self, header: str) -> None:
+        yes, no = FLAG_HEADERS[header]
+        self.of_cell |= dict.fromkeys(_YES, yes) | dict.fromkeys(_NO, no)
+
+    def meaning(self, cell: str) -> int | None:
+        """`cell` is in lower case. `train_1`, `hold-out` and `PublicTest` are understood; `train/val` is not."""
+        if cell not in self.of_cell:
+            words = words_of(unicodedata.normalize("NFKC", cell))
+            sides = {SPLIT_WORDS[word] for word in (*words, "".join(words)) if word in SPLIT_WORDS}
+            sides |= {side for word, side in (("publictest", DEV), ("privatetest", HOLDOUT)) if word in words}
+            self.of_cell[cell] = sides.pop() if len(sides) == 1 and self.loosely else None
+        return self.of_cell[cell]
+
+    def understands(self, header: str, cells: Iterable[str]) -> bool:
+        """Whether a column that is named like a split column is one."""
+        filled = sorted({cell for cell in cells if cell})
+        if any(self.meaning(cell) is not None for cell in filled):
+            return True
+        note = (
+            f"the column '{header}' is not used for splits, since none of its values ({', '.join(filled[:5])}) is "
+            "understood. Write train, val and test there."
+        )
+        if filled and not self.notes:
+            self.notes.append(note)
+        return False
+
+    def of(self, cell: str) -> int | None:
+        side = self.meaning(cell)
+        if side is None:
+            self.unknown[cell] += 1
+        return side
+
+    def describe(self) -> list[str]:
+        return self.notes + [
+            f"leaving out {count:,} rows in the split '{word}', which is not understood. Write train, val or test."
+            for word, count in self.unknown.most_common(5)
+        ]

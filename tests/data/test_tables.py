@@ -1,0 +1,166 @@
+"""Lists and metadata files: which column says what, and where the images are."""
+
+import json
+import os
+import time
+
+import pytest
+from trees import as_folder, make_tree, meaning, summary, tar_bytes, zip_bytes
+
+from diptych.configs.errors import UserError
+from diptych.data.sources.opening import open_data
+from diptych.data.sources.tables.rows import MAX_CELL
+
+
+def read(tmp_path, text, photos="#.png", masks="", name="list.csv", encoding="utf-8", **options):
+    as_folder(make_tree(photos, masks) | {name: text.encode(encoding)}, tmp_path)
+    return open_data([tmp_path / name], **options)
+
+
+def labelled(*labels):
+    return "path,label\n" + "".join(f'{number}.png,"{label}"\n' for number, label in enumerate(labels))
+
+
+def json_lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.mark.parametrize(
+    ("header", "words", "sides"),
+    [
+        ("split", "train dev Train", "train val train"),
+        ("split", "train test dev", "train - val"),
+        ("split", "train_1 hold-out spare", "train val -"),
+        ("Data Set", "training testing training", "train val train"),
+        ("is_valid", "False True False", "train val train"),
+        ("split", "0 1 2", "train train train"),
+    ],
+)
+def test_a_split_column_is_read_in_its_own_words(header, words, sides, tmp_path):
+    rows = "".join(f"{number}.png,{word}\n" for number, word in enumerate(words.split()))
+    found = meaning(read(tmp_path, f"path,{header}\n{rows}"))
+    assert [found.get(f"{number}.png", "-")[0] for number in range(3)] == sides.split()
+    assert {label for _, label, _ in found.values()} == {None}
+
+
+@pytest.mark.parametrize(("words", "message"), [("train spare", "split 'spare'"), ("0 1", "not used for splits")])
+def test_a_split_word_that_is_not_understood_is_named(words, message, tmp_path, caplog):
+    read(tmp_path, "path,split\n0.png,{}\n1.png,{}\n".format(*words.split()))
+    assert message in caplog.text
+
+
+def test_lists_named_after_splits_are_splits(tmp_path):
+    lists = {f"{split}.txt": f"{n}.png a\n1{n}.png b\n".encode() for n, split in enumerate(("train", "val", "test"))}
+    as_folder(make_tree("{,1}#.png") | lists, tmp_path)
+    splits = open_data([tmp_path / name for name in lists])
+    assert summary(splits) == (2, 2, "a b", 0) and splits.val.name(0) == "1.png"
+
+
+@pytest.mark.parametrize("header", ["file,finding\n", ""])
+def test_labels_may_start_late(header, tmp_path):
+    rows = "".join(f"{number}.png{',' + 'ab'[number % 2] if number > 400 else ''}\n" for number in range(403))
+    assert read(tmp_path, header + rows).all.labels.tolist() == [-1] * 401 + [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("labels", "several"),
+    [
+        (["A", "B|C", "D"], True),
+        (["a", "b", "a, b"], True),
+        (["x y", "x z", "y z", "x y z"], True),
+        (["0", "16", "0 16"], True),
+        (["['a', 'b']", "['a']", "['c']"], True),
+        (["tench, Tinca tinca", "red fox", "grey fox"], False),
+        (["0", "5", "0,5"], False),
+    ],
+)
+def test_several_labels_in_a_cell_are_warned_of(labels, several, tmp_path, caplog):
+    read(tmp_path, labelled(*labels))
+    assert ("hold several labels" in caplog.text) == several
+
+
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [
+        (["crème", "niño", "Größe"], "cp1252"),
+        (["crème", "猫", "🐱"], "utf-8"),
+        (["crème", "猫", "x"], "utf-16-le"),
+        (["é", "Ø", "à"], "utf-8"),
+        (["кошка", "собака", "птица"], "utf-16"),
+    ],
+)
+def test_encodings_are_detected_and_a_guess_is_named(labels, encoding, tmp_path, caplog):
+    assert read(tmp_path, labelled(*labels), encoding=encoding).all.classes == sorted(labels)
+    assert (f"read as {encoding}" in caplog.text) == encoding.startswith("cp")
+
+
+def test_a_list_finds_files_whose_names_are_not_utf_8(tmp_path):
+    splits = read(tmp_path, "é.png\n", os.fsdecode(b"\xe9.png"), encoding="cp1252")
+    assert splits.all.read(0).shape == (12, 12, 3)
+
+
+def test_a_long_cell_is_read_up_to_a_limit_and_refused_at_once_beyond(tmp_path):
+    text = "path,label,pixels\n0.png,a,{}\n1.png,b,1\n"
+    assert summary(read(tmp_path, text.format("7 3 " * 500_000))) == (2, 0, "a b", 0)
+    started = time.process_time()
+    with pytest.raises(UserError, match="line 2: over the limit"):
+        read(tmp_path, text.format("7" * MAX_CELL))
+    assert time.process_time() - started < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "photos", "masks", "first"),
+    [
+        ("labels.csv", "images/#.jpg", "", "images/0.jpg"),
+        ("labels.csv", "images/#.jpg", "masks/#.png", "images/0.jpg"),
+        ("train_labels.csv", "{test,train}/#.tif", "", "train/0.tif"),
+        ("labels.csv", "part1/0.jpg part2/{1,2}.png", "", "part1/0.jpg"),
+        ("ImageSets/Main/a.csv", "JPEGImages/#.jpg", "SegmentationClass/#.png", "../../JPEGImages/0.jpg"),
+        ("labels.csv", "scans/#", "", "scans/0"),
+    ],
+)
+def test_ids_without_endings_are_found(name, photos, masks, first, tmp_path):
+    splits = read(tmp_path, "id,grade\n0,1\n1,0\n2,1\n", photos, masks, name)
+    assert splits.all.name(0) == first and splits.all.labels.tolist() == [1, 0, 1]
+
+
+def test_an_ambiguous_id_is_refused_until_a_flag_settles_it(tmp_path):
+    with pytest.raises(UserError, match=r"'a0' may mean large/a0.jpg or small/a0.jpg.*--exclude 'small/\*'"):
+        read(tmp_path, "id,label\na0,x\na1,y\n", "{large,small}/a#.jpg")
+    assert open_data([tmp_path / "list.csv"], exclude=["small/*"]).all.name(0) == "large/a0.jpg"
+
+
+def test_a_column_of_masks_is_paired_with_that_of_the_images(tmp_path):
+    text = "mask,image\nb/1.png,a/0.png\n,a/1.png\nb/1.png,a/0.png\n"
+    found = meaning(read(tmp_path, text, "a/#.png", "b/#.png"))
+    assert found == {"a/0.png": ("train", None, "b/1.png"), "a/1.png": ("train", None, None)}
+
+
+@pytest.mark.parametrize("kind", ["folder", "pattern", "tar", "zip"])
+@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv"])
+def test_metadata_files_label_the_images_beside_them(kind, name, tmp_path):
+    records = [{"file_name": "0.png", "text": "a cat", "label": "a"}, {"label": "b", "file_name": "./1.png"}]
+    content = json_lines(*records) if name.endswith("jsonl") else "file_name,label\n0.png,a\n1.png,b\n"
+    tree = make_tree("{train,val}/#.png") | {f"{split}/{name}": content.encode() for split in ("train", "val")}
+    as_folder({"x.tar": tar_bytes(tree), "x.zip": zip_bytes(tree)}, tmp_path)
+    paths = {"folder": as_folder(tree, tmp_path / "plain"), "pattern": tmp_path / "plain/*/*.png"}
+    splits = open_data([paths.get(kind, tmp_path / f"x.{kind}")])
+    assert summary(splits) == (3, 3, "a b", 0) and splits.all.labels.tolist() == [0, 1, -1] * 2
+
+
+def test_captions_are_no_labels(tmp_path):
+    tree = make_tree("{a,b}/#.png")
+    tree["metadata.jsonl"] = json_lines(*({"file_name": name, "text": f"about {name}"} for name in tree)).encode()
+    assert open_data([as_folder(tree, tmp_path)]).all.classes == ["a", "b"]
+
+
+def test_json_lines_are_a_list_and_other_json_is_refused(tmp_path):
+    text = json_lines({"file": "0.png", "label": 1, "box": {"x": 1}}, {"file": "1.png", "label": 0})
+    assert read(tmp_path, text, name="list.jsonl").all.labels.tolist() == [1, 0]
+    with pytest.raises(UserError, match="only JSON Lines"):
+        read(tmp_path, json.dumps([{"file": "0.png"}], indent=1), name="list.json")
+
+
+def test_a_table_among_unlabelled_images_is_pointed_out(tmp_path, caplog):
+    open_data([as_folder(make_tree("#.png") | {"train.csv": b""}, tmp_path)])
+    assert "If train.csv holds them, give that file as --data_path" in caplog.text
