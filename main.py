@@ -36,6 +36,7 @@ from diptych.engine.run.config_file import write_config
 from diptych.engine.run.contents import is_own_config
 from diptych.engine.run.contents import run_outputs as outputs  # noqa: F401 (the command table asks for it)
 from diptych.engine.run.folder import RunFolder
+from diptych.engine.tracking.tracker import check_tracker_installed
 from diptych.engine.training import build
 from diptych.engine.training.loop import Trainer
 from diptych.engine.training.run_logger import RunLogger
@@ -80,6 +81,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
         weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
         splits = task.open_splits(fill(DataSettings, flags), asked.or_default("seed"))
         settings = resolve_settings(flags, task, weights, splits.train, started)
+    dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
     images = len(splits.train)
     log_pixels(pixel_format(settings.inputs))
     loader = build.build_loader(settings, splits.train, checkpoint.step if checkpoint else 0)
@@ -103,7 +105,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
         folder.write(lambda: write_config(folder.path, settings))
     with (
         attached_console() as console,
-        contextlib.closing(RunLogger(folder, settings, task.name, images, checkpoint, started)) as logger,
+        RunLogger(folder, settings, task.name, images, checkpoint, started) as logger,
     ):
         console.set_timezone(settings.logging.timezone)
         console.back_up_to(folder.path if dist.is_local_master() else None)

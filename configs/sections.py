@@ -162,6 +162,7 @@ class LoggingSettings:
     log_every: int = fitted("steps between training rows", least=1, free=True)
     profile: bool = flag(False, "write trace.json for a few steps", free=True)
     tb_lg_dir: str | None = flag(None, "TensorBoard's folder, if not in the run folder", free=True)
+    tracker: str = flag("none", "settings and metrics go there too", choices=("none", "wandb", "mlflow"), free=True)
     timezone: str | None = flag(None, "of the console's times, such as Europe/Paris", free=True)
 
 

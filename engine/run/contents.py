@@ -7,11 +7,12 @@ from pathlib import Path
 from diptych.configs.settings import Asked
 from diptych.engine.outputs import Output, only_appended
 from diptych.engine.report import page, report_data
-from diptych.engine.run import config_file, metrics, skipped_files
+from diptych.engine.run import config_file, metrics, skipped_files, tracked_runs
 from diptych.engine.run.checkpoint import NEWEST, PREVIOUS
+from diptych.engine.tracking import tracker
 
 WEIGHTS = (NEWEST, PREVIOUS, "encoder.pth", "best.pth", "last.pth")
-LOGS = ("pretrain_log.txt", "stdout_backup.txt", "stderr_backup.txt")
+LOGS = ("pretrain_log.txt", "stdout_backup.txt", "stderr_backup.txt", tracker.LOG_NAME)
 
 
 def run_outputs(asked: Asked) -> list[Output]:
@@ -21,6 +22,7 @@ def run_outputs(asked: Asked) -> list[Output]:
         **dict.fromkeys([*WEIGHTS, *snapshots], _has_checkpoint_beside_it),
         config_file.FILE_NAME: config_file.is_own,
         metrics.FILE_NAME: lambda path: _has_checkpoint_beside_it(path) or metrics.is_own(path),
+        tracked_runs.FILE_NAME: tracked_runs.is_own,
         page.FILE_NAME: page.is_own,
         **dict.fromkeys([report_data.FILE_NAME, skipped_files.FILE_NAME], _is_left_by_a_run),
         **dict.fromkeys(LOGS, only_appended),

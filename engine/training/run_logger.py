@@ -1,4 +1,4 @@
-"""What a run records and says as it goes: rows, epoch summaries, TensorBoard, and warnings about its health."""
+"""What a run records and says as it goes: rows, epoch summaries, TensorBoard, a tracker, and warnings."""
 
 import contextlib
 import logging
@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from diptych import dist
-from diptych.configs.errors import UserError
+from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
 from diptych.engine.report.health import collapse_reason
 from diptych.engine.run import metrics as metrics_file
+from diptych.engine.run import tracked_runs
 from diptych.engine.run.checkpoint import Checkpoint
 from diptych.engine.run.folder import RunFolder
 from diptych.engine.run.metrics import Row
+from diptych.engine.tracking.tracker import Tracker
 from diptych.engine.training.board_pictures import BoardPictures
 from diptych.models.methods.base import Metrics
 from diptych.utils import hardware
@@ -60,6 +62,11 @@ class RunLogger:
         board_folder = Path(settings.logging.tb_lg_dir or folder.path / "tensorboard_log")
         self.board = TensorboardLogger(board_folder, phase, self.every, step)
         self.pictures = BoardPictures(self.board, settings.scoring.eval_every)
+        if checkpoint is None:
+            folder.write(lambda: tracked_runs.forget(folder.path))
+        self.tracker: Tracker | None = None  # it follows metrics.jsonl by itself, so no row is handed to it
+        if settings.logging.tracker != "none" and dist.is_master():
+            self.tracker = Tracker(settings.logging.tracker, folder.path, settings.compute.timeout)
 
         self.meters = MetricLogger()
         self.epoch_loss = SmoothedValue()
@@ -190,6 +197,8 @@ class RunLogger:
 
     def _append(self, row: Row) -> None:
         self._write(lambda: metrics_file.append_row(self.folder.path, row))
+        if self.tracker:
+            self.tracker.warn_if_failed()
 
     def _write(self, work: Callable[[], None]) -> None:
         try:
@@ -208,5 +217,14 @@ class RunLogger:
             self.warned.add(topic)
             log.warning(message)
 
-    def close(self) -> None:
+    def __enter__(self) -> "RunLogger":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.board.close()
+        if self.tracker is None:
+            return
+        if error is not None and not isinstance(error, Interrupted):
+            self.tracker.close("failed")
+        else:
+            self.tracker.close("finished" if self.has_scores_for(self.steps) else "stopped")

@@ -1,0 +1,1 @@
+"""Sending a run's settings and metrics to wandb or mlflow."""

@@ -1,0 +1,105 @@
+"""wandb and mlflow behind one small interface. Building one opens its run: the earlier one, or else a new one."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from diptych.engine.run.tracked_runs import TrackedRun
+
+PROJECT = "diptych"  # unless the tracker's own environment variables name another
+
+Outcome = Literal["finished", "stopped", "failed"]  # of a launch; a stopped run is saved and can be resumed
+Points = list[tuple[int, dict[str, float]]]  # steps, each with its figures
+
+
+class Service(Protocol):
+    tracked: TrackedRun
+
+    def log(self, points: Points) -> None: ...
+
+    def finish(self, outcome: Outcome) -> None: ...
+
+
+class Wandb:
+    def __init__(self, folder: Path, name: str, settings: dict[str, Any], earlier: TrackedRun) -> None:
+        import wandb
+
+        self.run = wandb.init(
+            id=earlier.id,
+            resume="allow",
+            name=None if earlier.id or os.environ.get("WANDB_NAME") else name,
+            project=os.environ.get("WANDB_PROJECT") or PROJECT,
+            dir=os.environ.get("WANDB_DIR") or str(folder),
+            config=settings,
+            allow_val_change=True,  # some flags may change when a run resumes
+            settings=wandb.Settings(console="off"),
+        )
+        # wandb's own step counts the calls of `log`, and one training step can have a training row and a score.
+        self.run.define_metric("step", hidden=True)
+        self.run.define_metric("*", step_metric="step")
+        self.tracked = replace(earlier, id=self.run.id)
+
+    def log(self, points: Points) -> None:
+        for step, figures in points:
+            self.run.log({"step": step, **figures})
+
+    def finish(self, outcome: Outcome) -> None:
+        self.run.finish(exit_code=int(outcome == "failed"))
+
+
+class Mlflow:
+    def __init__(self, folder: Path, name: str, settings: dict[str, Any], earlier: TrackedRun) -> None:
+        import mlflow
+        from mlflow.entities import Param
+
+        # The default database is in the working directory, and a run may be resumed from another.
+        store = None if mlflow.is_tracking_uri_set() else earlier.store or mlflow.get_tracking_uri()
+        self.client = mlflow.MlflowClient(store)
+        run = self._find_run(earlier.id) if earlier.id else None
+        if run is None:
+            run = self.client.create_run(self._experiment_id(), run_name=name)
+            earlier = TrackedRun()  # the new run lacks every row
+        self.run_id = run.info.run_id
+        self.tracked = replace(earlier, id=self.run_id, store=store)
+        self.client.update_run(self.run_id, status="RUNNING")
+        # mlflow refuses to change a parameter, so a flag that changes on resuming keeps its first value there.
+        new = {key: value for key, value in settings.items() if key not in run.data.params}
+        params = [Param(key, str(value).encode(errors="replace").decode()) for key, value in new.items()]
+        self.client.log_batch(self.run_id, params=params)
+        print(f"mlflow: run {self.run_id} of experiment {run.info.experiment_id}", flush=True)
+
+    def _find_run(self, run_id: str) -> Any:
+        """None if it was deleted, or is in another store."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            run = self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return run if run.info.lifecycle_stage == "active" else None
+
+    def _experiment_id(self) -> str:
+        if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # as `mlflow.set_experiment` leaves it
+            return chosen
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
+        experiment = self.client.get_experiment_by_name(name)
+        return experiment.experiment_id if experiment else self.client.create_experiment(name)
+
+    def log(self, points: Points) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        batch = [Metric(key, value, now, step) for step, figures in points for key, value in figures.items()]
+        self.client.log_batch(self.run_id, metrics=batch, synchronous=True)
+
+    def finish(self, outcome: Outcome) -> None:
+        status = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
+        self.client.set_terminated(self.run_id, status)
+
+
+SERVICES: dict[str, Callable[[Path, str, dict[str, Any], TrackedRun], Service]] = {"wandb": Wandb, "mlflow": Mlflow}
