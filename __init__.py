@@ -9,14 +9,14 @@ Each command is a function, and its flags are keywords:
 Bad input raises `UserError`. What this module exports is public; its submodules are not.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from diptych.api import check, embed, export, finetune, knn, linear, load_encoder, pack, predict, pretrain, report
-from diptych.configs.errors import UserError
-from diptych.engine.results import DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
-
 if TYPE_CHECKING:
+    from diptych.api import check, embed, export, finetune, knn, linear, load_encoder, pack, predict, pretrain, report
+    from diptych.configs.errors import UserError
     from diptych.engine.evaluation.encoder import Encoder as Encoder
+    from diptych.engine.results import DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
 
 __all__ = [
     "DataCheck", "Embeddings", "Export", "PackedCopy", "Predictions", "Run", "Scores", "UserError", "check", "embed",
@@ -25,9 +25,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """`Encoder` is a torch module, so it is imported only when it is asked for."""
-    if name != "Encoder":
-        raise AttributeError(f"module 'diptych' has no attribute '{name}'")
-    from diptych.engine.evaluation.encoder import Encoder
+    """A name is imported when it is first used, so the command line is ready for Ctrl-C before anything slow."""
+    if name == "Encoder":  # a torch module, which is why it is not in __all__
+        return importlib.import_module("diptych.engine.evaluation.encoder").Encoder
+    if name in __all__:  # the functions, and the results and the error that they import
+        return getattr(importlib.import_module("diptych.api"), name)
+    raise AttributeError(f"module 'diptych' has no attribute '{name}'")
 
-    return Encoder
+
+def __dir__() -> list[str]:
+    return [*__all__, *(name for name in globals() if name.startswith("__"))]

@@ -1,22 +1,23 @@
 """The command line: `diptych`, `python -m diptych`, `torchrun -m diptych` and `main.py`.
 
-It reads the flags, calls what Python users call, and turns the way that ends into an exit code.
+It reads the flags, calls what Python users call, and turns the way that ends into an exit code. The package's other modules are
+imported inside the functions, where a Ctrl-C during an import ends without a traceback.
 """
 
+from __future__ import annotations
+
 import contextlib
-import logging
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from diptych import api
-from diptych.configs.arguments import parse
 from diptych.configs.errors import Interrupted, UserError
-from diptych.configs.settings import Asked
 
-log = logging.getLogger("diptych")
+if TYPE_CHECKING:
+    from diptych.configs.settings import Asked
 
 BAD_INPUT = 2
 SIGNAL_CODES = 128  # plus the signal's number
@@ -34,6 +35,9 @@ def launch() -> int:
 
 def main(argv: Sequence[str]) -> int:
     """The exit code: 0, 2 for what the user can put right, 128 + N after signal N, otherwise 1."""
+    with _exiting_on_ctrl_c():
+        from diptych import api
+        from diptych.configs.arguments import parse
     try:
         command, asked = parse(argv)
     except UserError as error:
@@ -44,9 +48,12 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _run(command: str, asked: Asked) -> int:
-    from diptych import dist
+    import logging
+
+    from diptych import api, dist
     from diptych.utils.console import attached_console
 
+    log = logging.getLogger("diptych")
     with attached_console():
         try:
             api.execute(command, asked)

@@ -25,6 +25,11 @@ class TensorboardLogger:
                 self.writer = SummaryWriter(str(folder), purge_step=resumed_step + 1 if resumed_step else None)
             except OSError as error:
                 log.warning(f"TensorBoard cannot write in {folder} ({error}). The run goes on without it.")
+            except UnicodeError:
+                log.warning(
+                    f"TensorBoard cannot write in {folder}, since that path is not UTF-8. The run goes on without it. "
+                    "To have it, give --tb_lg_dir."
+                )
 
     def set_step(self, step: int) -> None:
         self.step = step

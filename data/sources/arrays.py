@@ -23,15 +23,28 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 def to_pixels(image: Any) -> np.ndarray:
     """A PIL image, an array or a tensor, exactly as it would be read from a file. Raises Unreadable."""
     file = io.BytesIO()
-    if isinstance(image, Image.Image):
-        upright = ImageOps.exif_transpose(image)
-        upright.save(file, "PNG" if upright.mode in _PNG_MODES else "TIFF", compress_level=0)
-    else:
-        array = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
-        if array.dtype.kind not in "biuf":
-            raise Unreadable(f"a {type(image).__name__} of {array.dtype} is not an image")
-        np.save(file, array)
+    try:
+        if isinstance(image, Image.Image):
+            _save_pillow_image(image, file)
+        else:
+            _save_array(image, file)
+    except (OSError, TypeError, ValueError) as error:  # a cut file behind a PIL image, or rows of unequal lengths
+        raise Unreadable(str(error)) from None
     return decode(file.getvalue())
+
+
+def _save_pillow_image(image: Image.Image, file: io.BytesIO) -> None:
+    upright = ImageOps.exif_transpose(image)
+    if upright.mode == "HSV":  # no file format holds it
+        upright = upright.convert("RGB")
+    upright.save(file, "PNG" if upright.mode in _PNG_MODES else "TIFF", compress_level=0)
+
+
+def _save_array(image: Any, file: io.BytesIO) -> None:
+    array = np.asarray(image.detach().cpu() if hasattr(image, "detach") else image)
+    if array.dtype.kind not in "biuf":
+        raise Unreadable(f"a {type(image).__name__} of {array.dtype} is not an image")
+    np.save(file, array)
 
 
 def from_images(images: Sequence[Any]) -> Splits:

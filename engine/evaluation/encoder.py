@@ -1,6 +1,7 @@
 """A trained encoder for use in Python, with its preprocessing."""
 
 import os
+import threading
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from diptych.engine.resolve.inputs import pixel_format
 from diptych.engine.weights import read_weights
 from diptych.utils.console import attached_console
 from diptych.utils.modes import keeping_random_state
+
+# Decoding changes settings of the whole process and puts them back, which two threads must not do at once.
+_DECODING = threading.Lock()
 
 
 class Encoder(nn.Module):
@@ -44,7 +48,7 @@ class Encoder(nn.Module):
         transform = EvalTransform(self.inputs.input_size)
         is_path = isinstance(image, str | os.PathLike)
         try:
-            with configured_for_decoding():
+            with _DECODING, configured_for_decoding():
                 raw_hwc = decode(read_file(os.fspath(image)), transform.min_side) if is_path else to_pixels(image)
                 (images_bhwc,) = transform([pixel_format(self.inputs).convert(raw_hwc)])
         except Unreadable as error:
