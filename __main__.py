@@ -1,7 +1,7 @@
 """The command line: `diptych`, `python -m diptych`, `torchrun -m diptych` and `main.py`.
 
-It reads the flags, calls what Python users call, and turns the way that ends into an exit code. The package's other modules are
-imported inside the functions, where a Ctrl-C during an import ends without a traceback.
+It reads the flags, calls what Python users call, and turns the way that ends into an exit code. The package's other
+modules are imported inside the functions, where a Ctrl-C during an import ends without a traceback.
 """
 
 from __future__ import annotations

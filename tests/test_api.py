@@ -50,7 +50,8 @@ import data, models, utils
 
 def state():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    return handlers, sys.stdout, sys.stderr, random.getstate(), logging.root.handlers[:], logging.root.level, sys.path[:]
+    root = logging.getLogger()
+    return handlers, sys.stdout, sys.stderr, random.getstate(), root.handlers[:], root.level, sys.path[:]
 
 before = state(), dict(os.environ), warnings.filters[:], sys.meta_path[:]
 from diptych import *
