@@ -56,7 +56,7 @@ def _first_frame(dataset: Any, file_size: int) -> tuple[np.ndarray, str]:
     decoder = _find_decoder(syntax, dataset.get("BitsStored", 8))
     options = as_pixel_options(dataset)
     if syntax.is_encapsulated:
-        layout = {name: options.get(name) for name in ("number_of_frames", "extended_offsets")}
+        layout: dict[str, Any] = {name: options.get(name) for name in ("number_of_frames", "extended_offsets")}
         check_embedded(get_frame(dataset.PixelData, 0, **layout), height, width)
     stored, properties = decoder.as_array(dataset, index=0, **options)
     return stored, properties["photometric_interpretation"]

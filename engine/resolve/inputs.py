@@ -67,6 +67,8 @@ def log_notes(stats: DataStats) -> None:
 
 def log_pixels(pixels: PixelFormat) -> None:
     """The last line of the account of the data."""
-    low, high = pixels.value_range or (0, 255)
-    depth = "values of deep files" if pixels.value_range else "8-bit values"
-    log.info(f"Channels: {pixels.channels}. Range: {depth} from {low:g} to {high:g} are scaled to 0-1.")
+    if pixels.value_range:
+        scaled = "values of deep files from {:g} to {:g} are scaled to 0-1".format(*pixels.value_range)
+    else:
+        scaled = "8-bit values from 0 to 255 are scaled to 0-1, and any deeper image by its own range"
+    log.info(f"Channels: {pixels.channels}. Range: {scaled}.")

@@ -30,7 +30,8 @@ def check_chain(file: BinaryIO) -> bool:
         file.seek(min(place, file_size))
         return int.from_bytes(file.read(size), order)
 
-    seen, offset = set(), number_at(offset_bytes, offset_bytes)
+    seen: set[int] = set()
+    offset = number_at(offset_bytes, offset_bytes)
     while 0 < offset < file_size:
         if offset in seen:
             if len(seen) < 99:  # tifffile ends such a loop by itself

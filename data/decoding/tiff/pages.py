@@ -121,8 +121,8 @@ def _read_part_of_set(series: Any, finish: Finish) -> np.ndarray:
     held = [(np.unravel_index(number, shape), each) for number, each in enumerate(series.pages) if each is not None]
     frames: dict[tuple[int, ...], dict[int, Any]] = {}
     for place, each in held:
-        frame = tuple(at for axis, at in zip(axes, place) if axis != "C")
-        frames.setdefault(frame, {})[place[axes.index("C")] if "C" in axes else 0] = each
+        frame = tuple(int(at) for axis, at in zip(axes, place) if axis != "C")
+        frames.setdefault(frame, {})[int(place[axes.index("C")]) if "C" in axes else 0] = each
     channels = next(iter(frames.values()))
     check_size(page.imagelength, page.imagewidth, len(channels) * page.samplesperpixel)
     planes = {channel: _to_hwc(_read_page(each), page.axes) for channel, each in channels.items()}
@@ -159,7 +159,7 @@ def _read_all(series: Any) -> np.ndarray:
 
 def _to_hwc(array: np.ndarray, axes: str) -> np.ndarray:
     array = np.moveaxis(array, (axes.index("Y"), axes.index("X")), (0, 1))
-    check_size(*array.shape[:2], math.prod(array.shape[2:]))
+    check_size(array.shape[0], array.shape[1], math.prod(array.shape[2:]))
     return as_pixels(array.reshape(*array.shape[:2], -1))
 
 
