@@ -10,7 +10,7 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import NEWEST_RULES
 from diptych.data.decoding.formats import is_clutter, suffix_of
 from diptych.data.sources import rules_1
-from diptych.data.sources.containers.kinds import ARCHIVE_SUFFIXES, FORMATS, PARQUET_SUFFIX, TABLE_SUFFIXES
+from diptych.data.sources.containers.kinds import FORMATS, PARQUET_SUFFIX, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.words import is_image_name, is_mask_name, splits_among
@@ -89,7 +89,7 @@ def _kind_of(path: str, rules: int) -> str:
         return rules_1.kind_of_path(path)
     if is_folder:
         return "tree"
-    if suffix_of(path) in ARCHIVE_SUFFIXES:
+    if is_archive(path):
         return "archives"
     if suffix_of(path) == PARQUET_SUFFIX:
         return "parquet"

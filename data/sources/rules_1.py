@@ -73,12 +73,14 @@ def _scan_folder(root: str, options: Options) -> Index:
 
 class _Walk(Walk):
     formats = FORMATS_1
-    bundle_suffixes = TAR_SUFFIXES
     output_names = (OUTPUT_MARKER, "checkpoint.pth", "pretrain_log.txt", "stdout_backup.txt", "eval_results.txt")
 
     def __init__(self, root: str) -> None:
         super().__init__(root)
         self.listed: dict[str, Entries] = {}
+
+    def is_bundle(self, name: str) -> bool:
+        return suffix_of(name) in TAR_SUFFIXES
 
     def is_ours(self, names: set[str]) -> bool:
         return bool(names)
@@ -185,7 +187,7 @@ class _Columns(Columns):
         return counts.index(max(counts)), None, {column for column, count in enumerate(counts) if count}
 
     def find_split(self) -> int | None:
-        return self.find_unnamed_split()
+        return self.find_column_of_split_words()
 
     def find_label(self) -> int | None:
         named = self.named(LABEL_HEADERS)

@@ -41,6 +41,7 @@ BUNDLES = {
         {"img_train.tar": tar_bytes(tars("n01 n02", FLAT)), "img_val.tar": tar_bytes(FLAT)},
         (6, 3, "n01 n02", 0),
     ),
+    "and a cover picture": ({"x.tar": tar_bytes(tars("y", CLASSES) | {"c.png": photo("c.png")})}, (7, 0, "a b", 0)),
     "a tar of shards": ({"all.tar": tar_bytes(tars("part-0 part-1", FLAT))}, (6, 0, "", 0)),
     "zips in a tar": ({"all.tar": tar_bytes({"a.zip": zip_bytes(FLAT), "b.zip": zip_bytes(FLAT)})}, (6, 0, "a b", 0)),
     "masks in an archive of their own": ({"images.zip": zip_bytes(FLAT), "masks.zip": zip_bytes(MASKS)}, (3, 0, "", 3)),
@@ -49,6 +50,7 @@ BUNDLES = {
         {f"{split}.zip": zip_bytes(make_tree(f"{split}/{{a,b}}/#.jpg")) for split in ("train", "val")},
         (6, 6, "a b", 0),
     ),
+    "subsets in Parquet": ({f"{name}/train-0.parquet": parquet_bytes(FLAT) for name in "xy"}, (6, 0, "", 0)),
     "a preview beside a zip": ({"x.zip": zip_bytes(CLASSES), "cover.png": photo("cover.png")}, (6, 0, "a b", 0)),
     "the zip beside its contents": ({"x.zip": zip_bytes(CLASSES)} | CLASSES, (6, 0, "a b", 0)),
 }
@@ -78,11 +80,12 @@ def encrypted():
         ("x.tar", nested(200), f"nested over the limit of {MAX_NESTING}"),
         ("x.tar", tar_bytes({"a.tgz": tar_bytes(FLAT, "w:gz")}), "x.tar/a.tgz is compressed"),
         ("x.zip", zip_bytes({"a.zip": zip_bytes(FLAT)}), "x.zip/a.zip is compressed inside"),
+        ("x.tar.xz", tar_bytes(FLAT, "w:xz"), "Decompress it first"),
         ("x.zip", encrypted(), "is encrypted"),
         ("x.zip", zip_bytes(FLAT)[:-30], "x.zip is damaged or cut short"),
         ("x.parquet", b"PAR1 and no more", "x.parquet is damaged"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_an_archive_that_cannot_be_read_is_refused_at_once_with_the_cause(name, content, message, tmp_path):
     started = time.process_time()

@@ -9,7 +9,7 @@ from trees import as_folder, make_tree, meaning, summary, tar_bytes, zip_bytes
 
 from diptych.configs.errors import UserError
 from diptych.data.sources.opening import open_data
-from diptych.data.sources.tables.rows import MAX_CELL
+from diptych.data.sources.tables.rows import MAX_CELL, MAX_COLUMNS
 
 
 def read(tmp_path, text, photos="#.png", masks="", name="list.csv", encoding="utf-8", **options):
@@ -32,6 +32,7 @@ def json_lines(*records):
         ("split", "train test dev", "train - val"),
         ("split", "train_1 hold-out spare", "train val -"),
         ("Data Set", "training testing training", "train val train"),
+        ("fold", "train query val", "train - val"),
         ("is_valid", "False True False", "train val train"),
         ("split", "0 1 2", "train train train"),
     ],
@@ -105,6 +106,8 @@ def test_a_long_cell_is_read_up_to_a_limit_and_refused_at_once_beyond(tmp_path):
     started = time.process_time()
     with pytest.raises(UserError, match="line 2: over the limit"):
         read(tmp_path, text.format("7" * MAX_CELL))
+    with pytest.raises(UserError, match=r"line 2: .* columns, over the limit"):
+        read(tmp_path, text.format("7," * MAX_COLUMNS))
     assert time.process_time() - started < 1
 
 
@@ -152,6 +155,20 @@ def test_captions_are_no_labels(tmp_path):
     tree = make_tree("{a,b}/#.png")
     tree["metadata.jsonl"] = json_lines(*({"file_name": name, "text": f"about {name}"} for name in tree)).encode()
     assert open_data([as_folder(tree, tmp_path)]).all.classes == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "photos", "expected"),
+    [
+        ("file_name,sex\na/0.png,m\na/1.png,f\nb/0.png,m\n", "{a,b}/#.png", (6, 0, "a b", 0)),
+        ("file_name,sex\n0.png,m\n1.png,f\n2.png,m\n", "#.png", (3, 0, "f m", 0)),
+        ("file_name,label\na/0.png,x\na/0.png,y\n", "{a,b}/#.png", (6, 0, "a b", 0)),
+        ("file_name,mask_file_name\na/0.png,b/0.png\n", "{a,b}/0.png", (1, 0, "", 1)),
+        ("file_name,split\n0.png,val\n1.png,spare\n", "#.png", (1, 1, "", 0)),
+    ],
+)
+def test_what_a_metadata_file_overrules_and_what_it_does_not(text, photos, expected, tmp_path):
+    assert summary(open_data([as_folder(make_tree(photos) | {"metadata.csv": text.encode()}, tmp_path)])) == expected
 
 
 def test_json_lines_are_a_list_and_other_json_is_refused(tmp_path):

@@ -10,14 +10,16 @@ from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import is_clutter, suffix_of
 from diptych.data.sources.containers import members
 from diptych.data.sources.containers.folders import name_order, relative_name
-from diptych.data.sources.containers.kinds import ARCHIVE_SUFFIXES, FORMATS, HEAD_BYTES, IMAGE, TABLE_SUFFIXES
+from diptych.data.sources.containers.kinds import FORMATS, HEAD_BYTES, IMAGE, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES, OUTPUT_NAMES, Listing, is_output_folder
 from diptych.data.sources.containers.members import STORED, Member, Unsupported, read_member
 from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.options import Options
+from diptych.data.sources.tables.cells import describe_several_labels
 
 MAX_NESTING = 4  # archives, counting the outermost. ImageNet's download has two
+_MAX_COVERS = 2  # so few images beside inner archives are cover pictures
 _ZIP_COLUMNS = ("methods", "packed_sizes", "checksums")
 
 
@@ -38,6 +40,8 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
         scan.sidecars.check_columns()
     index = scan.builder.finish()
     index.meta["shards"] = list(paths)
+    for note in describe_several_labels(index.meta["classes"]):
+        index.note(f"{paths[0]}: {note}")
     if (index.arrays["checksums"] < 0).all():
         for key in _ZIP_COLUMNS:
             del index.arrays[key]
@@ -88,7 +92,7 @@ class _Scan:
             try:
                 if suffix in FORMATS.image_suffixes:
                     images.append(member)
-                elif suffix in ARCHIVE_SUFFIXES:
+                elif is_archive(name):
                     inner.append(member._replace(name=name))
                 elif name.rpartition("/")[2] in METADATA_FILES:
                     self.metadata[name] = number, member
@@ -114,9 +118,12 @@ class _Scan:
     def add_inner_archives(
         self, file: BinaryIO, number: int, outer: Member, inner: list[Member], images: int, depth: int
     ) -> None:
-        if len(inner) <= images:  # as in a folder, an archive beside many images is what they were unpacked from
-            for member in inner:
-                self.builder.leave_out(1, "archive", "beside images (unpack to use them)", member.name)
+        # As in a folder, an archive beside many images is what they were unpacked from.
+        if inner and images >= max(len(inner), _MAX_COVERS + 1):
+            self.builder.note(
+                f"Leaving out {len(inner):,} archives that lie beside images, such as {inner[0].name}. Unpack the "
+                "outer archive to use them."
+            )
             return
         for member in inner:
             if (number, member.offset) in self.entered:

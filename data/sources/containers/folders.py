@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import is_clutter, suffix_of
-from diptych.data.sources.containers.kinds import ARCHIVE_SUFFIXES, FORMATS, IMAGE, PARQUET_SUFFIX, TABLE_SUFFIXES
+from diptych.data.sources.containers.kinds import FORMATS, IMAGE, PARQUET_SUFFIX, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES, OUTPUT_NAMES, Listing, is_output_folder
 from diptych.data.sources.index import TRAIN, VAL, IndexBuilder, stamp
 from diptych.data.sources.layout.words import split_of_path
@@ -76,7 +76,6 @@ class Walk:
     """Names are relative to the root, with forward slashes; those of folders end in one."""
 
     formats = FORMATS
-    bundle_suffixes: Collection[str] = (*ARCHIVE_SUFFIXES, PARQUET_SUFFIX)
     output_names: Collection[str] = OUTPUT_NAMES
 
     def __init__(self, root: str, quiet: bool = False) -> None:
@@ -85,6 +84,9 @@ class Walk:
         self.bundles: list[str] = []  # paths of the files that hold many images
         self.tables: list[str] = []
         self.seen: set[tuple[int, str]] = set()  # scope and real path of folders, and of files reached by a link
+
+    def is_bundle(self, name: str) -> bool:
+        return is_archive(name) or suffix_of(name) == PARQUET_SUFFIX
 
     def is_ours(self, names: set[str]) -> bool:
         return is_output_folder(names)
@@ -172,7 +174,7 @@ class Walk:
             suffix = suffix_of(name)
             if suffix in image_suffixes:
                 images.append(name)
-            elif suffix in self.bundle_suffixes:
+            elif self.is_bundle(name):
                 self.bundles.append(self.root + name)
             elif suffix in TABLE_SUFFIXES:
                 self.tables.append(name)

@@ -45,6 +45,11 @@ class Formats:
 FORMATS = Formats(formats.IMAGE_SUFFIXES, formats.FOREIGN_SUFFIXES, formats.SUPPORTED)
 
 
+def is_archive(name: str) -> bool:
+    """Also one that is compressed, so that a message can say so."""
+    return suffix_of(name) in ARCHIVE_SUFFIXES or name.lower().endswith((".tar.xz", ".tar.bz2", ".tar.zst"))
+
+
 def _head_of_file(path: str) -> bytes:
     if not os.path.isfile(path):  # opening a pipe would block
         return b""

@@ -1,7 +1,7 @@
 """What a scan hands to the layout rules."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 from diptych.data.sources.index import Index
 
@@ -24,8 +24,10 @@ class Listing:
     """
 
     index: Index
+    _: KW_ONLY
     labels_from: str = ""  # as the account words it; empty if the source states none
     splits_from: str = ""
+    folders_come_first: bool = False  # its labels are a guess, for use only where the folders are no classes
     containers: set[str] = field(default_factory=set)  # the archives and given folders that start the names
     metadata: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # by name, how to read each such file
     other_tables: list[str] = field(default_factory=list)  # that lie among the images, and may hold their labels

@@ -10,7 +10,7 @@ from diptych.data.decoding.formats import identify
 from diptych.data.sources.containers.folders import relative_name
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder
-from diptych.data.sources.layout.words import is_mask_name
+from diptych.data.sources.layout.words import is_mask_name, split_named
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides, as_text
 from diptych.data.sources.tables.columns import LABEL_HEADERS, SPLIT_HEADERS, simplify
@@ -52,7 +52,13 @@ def list_parquet(root: str, paths: Sequence[str], options: Options) -> Listing:
     for note in [*scan.notes, *scan.labels.describe(), *scan.sides.describe()]:
         index.note(f"{paths[0]}: {note}")
     containers = {relative_name(path, root) for path in paths}
-    return Listing(index, scan.labels_from if index.meta["classes"] else "", scan.splits_from, containers)
+    subsets = sorted({name.partition("/")[0] for name in containers if "/" in name})
+    if len(subsets) > 1 and all(split_named(name) is None for name in subsets):
+        index.note(
+            f"{root} has Parquet files in {subsets[0]}/, {subsets[1]}/ or more, and all are read. If these are "
+            "versions of the same images, give one of them as --data_path."
+        )
+    return Listing(index, labels_from=scan.labels_from, splits_from=scan.splits_from, containers=containers)
 
 
 def read_block(path: str, group: int, column: str) -> Any:
@@ -85,6 +91,7 @@ class _Scan:
         rest = [name for name in file.schema_arrow.names if name not in found]
         class_names = _class_names(file.schema_arrow)
         label_column = self.find_label_column(path, rest, class_names)
+        self.labels.take_literally(class_names.get(label_column or "", ()))
         group_column = _pick("--group_column", self.options.group_column, path, rest)
         split_column = _named(rest, SPLIT_HEADERS)
         splits = [cell.lower() for cell in _cells(file, split_column)]

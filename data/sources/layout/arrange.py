@@ -28,14 +28,15 @@ def arrange(listing: Listing, options: Options) -> Index:
     names = strings(index.arrays["names"])
     kept, included = select(index, names, options)
     stated_masks = np.flatnonzero(index.arrays.pop("is_mask", np.zeros(0)))
-    kept[stated_masks] = False
-    apply_metadata(listing, names, options)
+    mask_rows = np.full(len(index), -1)
+    mask_rows[stated_masks - 1] = stated_masks
+    for image, mask in apply_metadata(listing, names, options).items():
+        mask_rows[image] = mask
+    kept[mask_rows[mask_rows >= 0]] = False
     folders = make_folders(names, np.flatnonzero(kept).tolist(), listing.containers)
     del names
 
-    mask_rows = np.full(len(index), -1)
     folders = _set_masks_aside(index, folders, kept, included, mask_rows)
-    mask_rows[stated_masks - 1] = stated_masks
     folders = _divide(listing, folders, kept, included)
     if options.label_pattern:
         label_by_pattern(index, np.flatnonzero(kept), options.label_pattern)
@@ -73,8 +74,9 @@ def _set_masks_aside(
     if not masks.rows:
         return folders
     pairs = [(mask, image) for mask, image in masks.pairs if mask in masks.rows]
-    for mask, image in sorted(pairs, key=lambda pair: (preference(index.name(pair[0])), pair[0]), reverse=True):
-        mask_rows[image] = mask  # the best comes last
+    for mask, image in sorted(pairs, key=lambda pair: (preference(index.name(pair[0])), pair[0])):
+        if mask_rows[image] < 0:
+            mask_rows[image] = mask
     rows = sorted(masks.rows)
     leave_out_rows(index, rows, "file", TAKEN_FOR_MASKS)
     kept[rows] = False
@@ -85,7 +87,7 @@ def _set_masks_aside(
 
 def _divide(listing: Listing, folders: list[Folder], kept: np.ndarray, included: list[np.ndarray]) -> list[Folder]:
     index = listing.index
-    beside = find_splits(folders, has_labels=bool(listing.labels_from))
+    beside = find_splits(folders, has_labels=bool(listing.labels_from) and not listing.folders_come_first)
     if listing.splits_from:
         settle_sides(index, index.arrays["is_val"], kept)
         index.meta["splits_from"] = listing.splits_from
@@ -121,6 +123,10 @@ def _label(listing: Listing, folders: list[Folder], options: Options) -> None:
         by_folder = {} if band_files.folders_are_no_classes else by_folder
     if options.label_pattern:
         return
+    if listing.folders_come_first and len(set(by_folder.values())) > 1:
+        listing.labels_from = ""
+        index.meta["classes"] = []
+        index.arrays["labels"] = np.full(len(index), -1, np.int32)
     if listing.labels_from:
         index.meta["labels_from"] = listing.labels_from
         if index.meta["kind"] != "shards":
@@ -148,9 +154,10 @@ def _warn_of_doubtful_classes(listing: Listing, by_folder: dict[Folder, str]) ->
     held_out = {name for folder, name in by_folder.items() if folder.side != TRAIN}
     plain = sorted(filter(is_plain_name, classes))
     if len(classes) < 2 and listing.other_tables and TAKEN_FOR_MASKS not in index.meta.get("left_out", {}):
+        way = "unpack the archive and give" if index.meta["kind"] == "shards" else "give"
         index.note(
-            f"The images in {index.meta['root']} have no labels. If {listing.other_tables[0]} holds them, give that "
-            "file as --data_path. If their names do, give --label_pattern."
+            f"The images in {index.meta['root']} have no labels. If {listing.other_tables[0]} holds them, {way} "
+            "that file as --data_path. If their names do, give --label_pattern."
         )
     elif len(classes) > 1 and plain:
         index.note(

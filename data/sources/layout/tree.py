@@ -95,6 +95,7 @@ def _place_containers(folders: list[Folder], containers: Collection[str]) -> Non
     sides = _sides_by_name([container for container in contents if _is_bundle(container)])
     series = Counter(re.sub(r"\d+", "", container) for container in contents)
     one_holds_masks = any(is_mask_name(container.rpartition("/")[2]) for container in contents)
+    outer_archives = {name[:at] for name in contents for at, char in enumerate(name) if char == "/"}
     # Where /a/train and /b/val lie does not matter. For cat/train and dog/train it does.
     names = [container.rpartition("/")[2] for container in contents]
     have_roles = len(set(names)) == len(names) and all(map(_has_role, names))
@@ -102,6 +103,8 @@ def _place_containers(folders: list[Folder], containers: Collection[str]) -> Non
         outer = _parts(container)
         if not _is_bundle(container):
             outer = outer[-1:] if have_roles else outer
+        elif container in outer_archives:
+            outer = ()
         else:
             in_series = series[re.sub(r"\d+", "", container)] > 1
             outer = _bundle_as_folders(outer, inside, in_series, one_holds_masks)

@@ -46,15 +46,21 @@ class Labels:
                 self.notes.append(f"'{text}' is read as " + (f"'{label}'." if label else "no label."))
         return self.of_cell[cell]
 
+    def take_literally(self, names: Iterable[str]) -> None:
+        """For names that a schema declares, of which even `NA` is meant."""
+        self.of_cell |= {name: name for name in names if name}
+
     def describe(self) -> list[str]:
-        notes = self.notes[:5]
-        if example := _with_several_labels(self.of_key.values()):
-            notes.append(
-                f"cells such as '{example}' hold several labels. An image has one class here, so each combination "
-                "counts as a class of its own, and the scores say little. Give --label_column a column with one label "
-                "for each image."
-            )
-        return notes
+        return self.notes[:5] + describe_several_labels({label for label in self.of_cell.values() if label})
+
+
+def describe_several_labels(labels: Collection[str]) -> list[str]:
+    if (example := _with_several_labels(sorted(labels))) is None:
+        return []
+    return [
+        f"cells such as '{example}' hold several labels. An image has one class here, so each combination counts as a "
+        "class of its own, and the scores say little. Give --label_column a column with one label for each image."
+    ]
 
 
 def _with_several_labels(labels: Collection[str]) -> str | None:

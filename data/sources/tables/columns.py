@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from diptych.configs.errors import UserError, suggest
+from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.words import is_mask_name
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides
@@ -15,6 +16,7 @@ from diptych.data.sources.tables.rows import Row, Table
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "labelname", "classid", "y")
 SPLIT_HEADERS = ("split", "set", "subset", "partition")
 SAMPLE_ROWS = 200
+_MAX_SPLITS = 6
 
 
 class NoImages(UserError):
@@ -112,9 +114,21 @@ class Columns:
             if self.sides.understands(self.header[named], (row.cell(named).lower() for row in self.rows())):
                 return named
             self.image_columns.add(named)  # and no label either
-        return self.find_unnamed_split()
+        column = self.find_column_of_split_words()
+        return self.find_column_with_both_sides() if column is None else column
 
-    def find_unnamed_split(self) -> int | None:
+    def find_column_with_both_sides(self) -> int | None:
+        """`train`, `val` and `query` are splits, although one word is not understood."""
+        for column, cells in enumerate(self.values):
+            words = {cell.lower() for cell in cells}
+            is_free = column not in (self.label, self.group, self.named(LABEL_HEADERS), *self.image_columns)
+            if is_free and len(words) <= _MAX_SPLITS:
+                sides = {self.sides.meaning(word) for word in words if word} - {None}
+                if TRAIN in sides and len(sides) > 1:
+                    return column
+        return None
+
+    def find_column_of_split_words(self) -> int | None:
         """The first column that holds nothing but the words for splits."""
         for column, cells in enumerate(self.values):
             is_free = column not in (self.label, self.group, self.named(LABEL_HEADERS))

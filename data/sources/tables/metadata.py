@@ -16,74 +16,108 @@ from diptych.data.sources.tables.cells import Labels, Sides
 from diptych.data.sources.tables.columns import Columns, NoImages
 from diptych.data.sources.tables.rows import Table
 
+_CAPTION_HEADERS = ("text", "caption", "captions", "prompt", "description")
 
-def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> None:
-    """Writes the labels, groups and splits that such files state into the listing. Images that they do not mention
-    stay, without a label."""
-    index = listing.index
+
+def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> dict[int, int]:
+    """Writes the labels, groups and splits that such files state into the listing, and returns the row of each image's
+    mask. Images that they do not mention stay, without a label."""
     if not listing.metadata or not names:
-        return
-    row_of = {unicodedata.normalize("NFC", name): row for row, name in enumerate(names)}
-    cleaner, classes, groups = Labels(), dict[str, int](), dict[str, int]()
-    labels, group_of = np.full(len(index), -1, np.int32), np.full(len(index), -1, np.int32)
-    sides = np.full(len(index), TRAIN, np.int8)
-    for file in listing.metadata:
-        is_excluded = any(matching(pattern, [file], index.meta["root"])[0] for pattern in options.exclude)
-        columns = None if is_excluded else _read(listing, file, options)
-        if columns is None:
+        return {}
+    index, stated = listing.index, _Stated(names)
+    for file, read in listing.metadata.items():
+        path = posixpath.join(index.meta["root"], file)
+        if any(matching(pattern, [file], index.meta["root"])[0] for pattern in options.exclude):
             continue
-        label_column = columns.label
-        if label_column is not None and columns.label_is_guessed and _is_free_text(columns.values[label_column]):
-            label_column, columns.notes = None, []
-        missing = []
+        try:
+            stated.add_file(file, Columns(Table(path, read()), FORMATS.has_ending, options, Sides()))
+        except NoImages:  # many data sets have a file of this name that is about something else
+            listing.other_tables.insert(0, file)
+        except (UserError, OSError, ValueError) as error:
+            cause = str(error) if isinstance(error, UserError) else f"Cannot read {path}: {error}."
+            if options.label_column or options.group_column:
+                raise UserError(cause) from None
+            index.note(f"{cause} So the metadata files are not used.")  # the images can still be learned from
+            return {}
+    stated.write_into(listing)
+    return stated.masks
+
+
+class _Stated:
+    """What the files say, by the listing's rows."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.row_of = {unicodedata.normalize("NFC", name): row for row, name in enumerate(names)}
+        self.labels = np.full(len(names), -1, np.int32)
+        self.groups = np.full(len(names), -1, np.int32)
+        self.sides = np.full(len(names), TRAIN, np.int8)
+        self.masks: dict[int, int] = {}
+        self.cleaner = Labels()
+        self.class_numbers: dict[str, int] = {}
+        self.group_numbers: dict[str, int] = {}
+        self.labels_from = self.splits_from = ""
+        self.label_is_guessed = False
+        self.notes: list[str] = []
+
+    def find(self, file: str, cell: str) -> int | None:
+        name = posixpath.normpath(posixpath.join(posixpath.dirname(file), cell.replace("\\", "/")))
+        return self.row_of.get(unicodedata.normalize("NFC", name))
+
+    def add_file(self, file: str, columns: Columns) -> None:
+        label_column = None if _holds_captions(columns) else columns.label
+        missing, found = [], 0
         for row in columns.rows():
-            cell = row.cell(columns.path).replace("\\", "/")
-            name = unicodedata.normalize("NFC", posixpath.normpath(posixpath.join(posixpath.dirname(file), cell)))
-            if (at := row_of.get(name)) is None:
-                missing.append(row)
+            if (at := self.find(file, row.cell(columns.path))) is None:
+                missing.append(row.line)
                 continue
-            if label := cleaner.clean(row.cell(label_column)):
-                if labels[at] >= 0 and labels[at] != classes.get(label):
+            found += 1
+            if label := self.cleaner.clean(row.cell(label_column)):
+                number = self.class_numbers.setdefault(label, len(self.class_numbers))
+                if self.labels[at] not in (-1, number):
                     raise UserError(
-                        f"{columns.file}, line {row.line}: {cell} has the label '{label}' here and "
-                        f"'{list(classes)[labels[at]]}' before. Give each image one label, or --exclude this file."
+                        f"{columns.file}, line {row.line}: {row.cell(columns.path)} has the label '{label}' here and "
+                        f"'{list(self.class_numbers)[self.labels[at]]}' before. Give each image one label."
                     )
-                labels[at] = classes.setdefault(label, len(classes))
+                self.labels[at] = number
             if group := row.cell(columns.group):
-                group_of[at] = groups.setdefault(group, len(groups))
+                self.groups[at] = self.group_numbers.setdefault(group, len(self.group_numbers))
+            mask = None if columns.mask is None else self.find(file, row.cell(columns.mask))
+            if mask is not None and mask != at:
+                self.masks[at] = mask
             side = columns.sides.of(row.cell(columns.split).lower())
-            sides[at] = NO_SIDE if side is None else side
-        if label_column is not None and classes and not listing.labels_from:
-            listing.labels_from = f"{columns.title(label_column)} of {file}"
-        if columns.split is not None:
-            listing.splits_from = f"{columns.title(columns.split)} of {file}"
+            self.sides[at] = NO_SIDE if side is None else side
+
+        if label_column is not None and self.class_numbers and not self.labels_from:
+            self.labels_from = f"{columns.title(label_column)} of {file}"
+            self.label_is_guessed = columns.label_is_guessed
+        if columns.split is not None and found:
+            self.splits_from = f"{columns.title(columns.split)} of {file}"
+        notes = [*columns.sides.describe(), *columns.table.describe_encoding()]
+        notes += columns.notes if columns.label_is_open else []
         if missing:
-            columns.notes.append(f"{len(missing):,} rows name no image here, the first on line {missing[0].line}.")
-        for note in [*columns.notes, *columns.sides.describe(), *columns.table.describe_encoding()]:
-            index.note(f"{columns.file}: {note}")
-    for note in cleaner.describe():
-        index.note(f"{next(iter(listing.metadata))}: {note}")
-    if classes:
-        index.arrays["labels"] = labels
-        index.meta["classes"] = list(classes)
-    if groups:
-        index.arrays["groups"] = group_of
-        index.meta["group_count"] = len(groups)
-    index.arrays["is_val"] = sides
+            notes.append(f"{len(missing):,} rows name no image here, the first on line {missing[0]}.")
+        self.notes += [f"{columns.file}: {note}" for note in notes]
+
+    def write_into(self, listing: Listing) -> None:
+        index = listing.index
+        for note in self.notes[:10] + [f"In {self.labels_from}, {note}" for note in self.cleaner.describe()]:
+            index.note(note)
+        if self.class_numbers and not (self.label_is_guessed and listing.labels_from):
+            index.arrays["labels"] = self.labels
+            index.meta["classes"] = list(self.class_numbers)
+            listing.labels_from = self.labels_from
+            listing.folders_come_first = self.label_is_guessed
+        if self.group_numbers:
+            index.arrays["groups"] = self.groups
+            index.meta["group_count"] = len(self.group_numbers)
+        if self.splits_from:
+            index.arrays["is_val"] = self.sides
+            listing.splits_from = self.splits_from
 
 
-def _read(listing: Listing, file: str, options: Options) -> Columns | None:
-    path = posixpath.join(listing.index.meta["root"], file)
-    try:
-        return Columns(Table(path, listing.metadata[file]()), FORMATS.has_ending, options, Sides())
-    except NoImages:  # many data sets have a file of this name that is about something else
-        listing.other_tables.insert(0, file)
-        return None
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _is_free_text(cells: list[str]) -> bool:
-    """Captions, which such a file often holds, differ for nearly every image."""
-    filled = [cell for cell in cells if cell]
-    return 2 * len(set(filled)) > len(filled) + 1
+def _holds_captions(columns: Columns) -> bool:
+    """Whether the only other column is free text, which differs for nearly every image."""
+    if columns.label is None or not columns.label_is_guessed:
+        return False
+    filled = [cell for cell in columns.values[columns.label] if cell]
+    return columns.label == columns.named(_CAPTION_HEADERS) or 2 * len(set(filled)) > len(filled) + 1

@@ -17,6 +17,7 @@ from diptych.data.sources.tables.cells import as_text
 
 MAX_TABLE = 2 << 30  # bytes
 MAX_CELL = 16 << 20  # characters, also for a whole line. A run-length mask of a large slide takes a few million
+MAX_COLUMNS = 50_000
 _MAX_KEYS = 1000  # in JSON Lines
 # In order of preference when several split the rows equally well. "" leaves lines whole.
 SEPARATORS = ("", "\t", ";", "|", ",", " ")
@@ -163,7 +164,9 @@ def _split(
                 and any(is_key(part) for cell in raw if "\n" in cell for part in re.split(r"[\n\t;|,]", cell))
             ):
                 raise UserError(f"{path}, line {line + 1}: a quotation mark is never closed.")
-            cells = [_unquote(cell.strip(_INVISIBLE)) for cell in raw]
+            if strict and len(raw) > MAX_COLUMNS:
+                raise UserError(f"{path}, line {line + 1}: {len(raw):,} columns, over the limit of {MAX_COLUMNS:,}.")
+            cells = [_unquote(cell.strip(_INVISIBLE)) for cell in raw[:MAX_COLUMNS]]
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not (cells[0].startswith("#") and (cells[0][1:2] in " #" or not any(map(is_key, cells)))):
