@@ -13,14 +13,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from diptych.api import check, embed, export, finetune, knn, linear, load_encoder, pack, predict, pretrain, report
+    from diptych.api import (
+        check,
+        compare,
+        embed,
+        export,
+        finetune,
+        knn,
+        linear,
+        load_encoder,
+        pack,
+        predict,
+        pretrain,
+        report,
+    )
     from diptych.configs.errors import UserError
     from diptych.engine.evaluation.encoder import Encoder as Encoder
-    from diptych.engine.results import DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
+    from diptych.engine.results import (
+        ComparedWeights,
+        Comparison,
+        DataCheck,
+        Embeddings,
+        Export,
+        PackedCopy,
+        Predictions,
+        Run,
+        Scores,
+    )
 
 __all__ = [
-    "DataCheck", "Embeddings", "Export", "PackedCopy", "Predictions", "Run", "Scores", "UserError", "check", "embed",
-    "export", "finetune", "knn", "linear", "load_encoder", "pack", "predict", "pretrain", "report",
+    "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "PackedCopy", "Predictions", "Run", "Scores",
+    "UserError", "check", "compare", "embed", "export", "finetune", "knn", "linear", "load_encoder", "pack", "predict",
+    "pretrain", "report",
 ]  # fmt: skip
 
 

@@ -16,7 +16,8 @@ from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
 from diptych.configs.settings import FLAGS, Asked, InMemory
-from diptych.engine.results import DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
+from diptych.engine.results import ComparedWeights as ComparedWeights
+from diptych.engine.results import Comparison, DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
 
 if TYPE_CHECKING:
     from diptych.engine.evaluation.encoder import Encoder
@@ -61,6 +62,17 @@ def knn(*, data_path: Images, init_weight: PathLike, **flags: Any) -> Scores:
 def linear(*, data_path: Images, init_weight: PathLike, **flags: Any) -> Scores:
     """Score frozen features by a linear classifier that is fitted on the training images."""
     return _call("linear", data_path=data_path, init_weight=init_weight, **flags)
+
+
+@_lists_its_flags
+def compare(
+    *, data_path: Images, init_weight: PathLike | Sequence[PathLike], out: PathLike | None = None, **flags: Any
+) -> Comparison:
+    """Score several weights, and raw pixels, on the same few labels. With `out`, a page is written too.
+
+    A flag applies to all weights. To set one for one of them, add it after a comma: "runs/a,features=layers".
+    """
+    return _call("compare", data_path=data_path, init_weight=init_weight, out=out, **flags)
 
 
 @_lists_its_flags

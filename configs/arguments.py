@@ -1,6 +1,7 @@
 """From a command line, or a Python call's keywords, to the settings that the user asked for."""
 
 import argparse
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -12,10 +13,17 @@ from diptych.configs.settings import FLAGS, Asked, Values
 from diptych.configs.yaml_files import find_recipe, overlay, read_settings
 
 DEFAULT_COMMAND = "pretrain"
+SEVERAL_WEIGHTS_HELP = (
+    "run folders, files, hf:NAME, timm:NAME, random or pixels; W,features=layers,input_size=112 sets flags for one"
+)
 
 
 def ask(command: str | None, flags: Values) -> Asked:
     """The flags over the settings of their `config`, checked for `command` if there is one."""
+    several_weights: tuple[str, ...] = ()
+    if command and COMMANDS[command].takes_several_weights:
+        several_weights = _list_weights(flags.get("init_weight"))
+        flags = {**flags, "init_weight": several_weights[0] if several_weights else None}
     given = Asked({name: value for name, value in flags.items() if name != "config" and not _is_blank(value)})
     recipe = find_recipe(str(flags["config"])) if flags.get("config") else None
     values = overlay(read_settings(recipe) if recipe else {}, given)
@@ -25,7 +33,10 @@ def ask(command: str | None, flags: Values) -> Asked:
         raise UserError("These settings are for finetuning. Put the command `finetune` first.")
     if command:
         _require(command, COMMANDS[command].needs, values)
-    return Asked(values, config_file=str(recipe) if recipe else None)
+    if command and COMMANDS[command].takes_several_weights:
+        first = values.pop("init_weight")  # which may be that of the `config`
+        several_weights = several_weights or (first,)
+    return Asked(values, config_file=str(recipe) if recipe else None, several_weights=several_weights)
 
 
 def parse(argv: Sequence[str]) -> tuple[str, Asked]:
@@ -60,6 +71,9 @@ def build_parser(name: str, list_commands: bool = False) -> argparse.ArgumentPar
     groups: dict[str, Any] = {}
     for flag in FLAGS.values():
         options = _argument_options(flag)
+        if flag.name == "init_weight" and command.takes_several_weights:
+            flag = dataclasses.replace(flag, help=SEVERAL_WEIGHTS_HELP)
+            options = {"nargs": "+", "metavar": "W", "action": "extend"}
         if flag.name not in command.flags:
             parser.add_argument(f"--{flag.name}", help=argparse.SUPPRESS, **options)
             continue
@@ -86,6 +100,11 @@ def _argument_options(flag: Flag) -> dict[str, Any]:
     if flag.takes_several:
         return {"nargs": "+", "metavar": "X", "action": "extend" if flag.kind == tuple[str, ...] else "store"}
     return {"metavar": "X"}
+
+
+def _list_weights(given: Any) -> tuple[str, ...]:
+    names = given if isinstance(given, list | tuple) else [given]
+    return tuple(FLAGS["init_weight"].convert(name) for name in names if name is not None and not _is_blank(name))
 
 
 def _is_blank(value: Any) -> bool:

@@ -16,6 +16,7 @@ class Command:
     needs: tuple[str, ...]
     flags: tuple[str, ...]  # those that --help shows; any other is accepted too, since one --config may serve all
     shell_needs: tuple[str, ...] = ()  # in Python, the result is returned instead
+    takes_several_weights: bool = False  # --init_weight is then a list, in `Asked.several_weights`
 
 
 def _names(*chosen: type) -> tuple[str, ...]:
@@ -54,6 +55,13 @@ COMMANDS = {
         "Score frozen features by a linear classifier.",
         needs=("data_path", "init_weight"),
         flags=(*_FROZEN, *_SPLITS),
+    ),
+    "compare": Command(
+        "diptych.engine.commands.compare",
+        "Score several weights side by side, on the same few labels.",
+        needs=("data_path", "init_weight"),
+        flags=(*(name for name in _FROZEN if name != "exp_dir"), *_SPLITS, "eval_images", "out"),
+        takes_several_weights=True,
     ),
     "embed": Command(
         "diptych.engine.commands.embed",

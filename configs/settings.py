@@ -66,8 +66,9 @@ class Settings:
 class Asked(Mapping[str, Any]):
     """The flags that the user set, typed and checked. A flag that was left out is absent."""
 
-    def __init__(self, values: Values, config_file: str | None = None) -> None:
+    def __init__(self, values: Values, config_file: str | None = None, several_weights: tuple[str, ...] = ()) -> None:
         self.config_file = config_file  # the --config that some of them came from
+        self.several_weights = several_weights  # compare's --init_weight, which is no setting of a run
         converted = {name: convert(name, value) for name, value in values.items()}
         self._values = {name: value for name, value in converted.items() if values[name] is not None}
 

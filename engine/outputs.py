@@ -18,6 +18,7 @@ from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Asked
 from diptych.data.sources.index import strings
 from diptych.data.sources.source import Source
+from diptych.engine.compare.contenders import parse_contender
 from diptych.engine.images import open_images
 from diptych.engine.weights.files import RUN_FILES, belongs_to_run
 from diptych.utils.files import writable_folder
@@ -87,7 +88,8 @@ def _is_foreign(output: Output, asked: Asked) -> bool:
 
 def _named_inputs(asked: Asked) -> list[str | Path]:
     inputs: list[str | Path] = [*asked.get("data_path", ()), *filter(None, [asked.get("eval_path"), asked.config_file])]
-    for weights in filter(None, [asked.get("init_weight")]):
+    compared = [parse_contender(name).weights for name in asked.several_weights]
+    for weights in filter(None, [asked.get("init_weight"), *compared]):
         path = Path(weights.removeprefix("ws:")).expanduser()
         inputs += [path, str(path).rpartition("#")[0] or path, *(path / name for name in WEIGHT_FOLDER_FILES)]
     return inputs

@@ -38,6 +38,42 @@ class Scores:
     """Every figure, under its name in metrics.jsonl."""
 
 
+@dataclass(frozen=True)
+class ComparedWeights:
+    """One row of a comparison. Differences are in points, and a margin is the half-width of a 95% interval."""
+
+    name: str
+    """As it was given in `init_weight`."""
+    top1: float
+    standing: str
+    """Against the best: "best", "level", "behind" or "too few labels"."""
+    behind_best: float
+    margin: float
+    over_pixels: float
+    over_pixels_margin: float
+    curve: dict[int, float]
+    """The top-1 for each number of labels a class."""
+    images_per_second: float
+    width: int
+    cached: bool
+    """Whether the features and the speed come from an earlier call."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Several weights, scored on the same images with the same draws of labels."""
+
+    entries: list[ComparedWeights]
+    """The best first. Raw pixels are among them, as "pixels"."""
+    verdict: str
+    outcome: str
+    """The best encoder against its closest rival: "better", "no better", "worse" or "too few labels"."""
+    labels_per_class: int
+    scored_images: int
+    path: Path | None
+    """The page, if `out` was given."""
+
+
 @dataclass(frozen=True, eq=False)
 class Embeddings:
     """One vector for each readable image."""

@@ -2,14 +2,16 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from diptych.engine.report.verdict import Row, RunHistory, column
 
-COLOURS = ("#2563eb", "#d97706")
+COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#65a30d")
+GREY = "#6b7280"
 MOST_POINTS = 300
 
 
@@ -75,31 +77,50 @@ def _curve(rows: Sequence[Row], key: str) -> np.ndarray:
     return np.stack([points.mean(0) for points in bins]).T
 
 
+def draw_label_curves(curves: Sequence[Mapping[int, float]], colours: Sequence[str]) -> str:
+    """Scores by the number of labels a class. The page gives the legend, since the names are the user's."""
+
+    def draw(axes: Any) -> None:
+        for curve, colour in zip(curves, colours):
+            axes.plot(list(curve), list(curve.values()), color=colour, lw=1.7, marker="o", ms=3.5)
+        axes.set_xscale("log")
+        axes.set_xticks(list(curves[0]), [str(count) for count in curves[0]])
+        axes.minorticks_off()
+
+    return _render(draw, "labels a class")
+
+
 def _plot(curves: Mapping[str, np.ndarray], marks: Mapping[str, float], last_step: int, from_zero: bool) -> str:
+    def draw(axes: Any) -> None:
+        for (name, (steps, values)), colour in zip(curves.items(), COLOURS):
+            axes.plot(steps, values, color=colour, lw=1.7, marker="o" if len(steps) <= 25 else "", ms=3.5, label=name)
+        for name, value in marks.items():
+            axes.axhline(value, color=GREY, lw=1, ls=(0, (4, 3)), label=name)
+        axes.set_xlim(-0.02 * max(last_step, 1), 1.02 * max(last_step, 1))
+        if from_zero:
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+        axes.locator_params("x", nbins=5, integer=True)
+        if len(curves) + len(marks) > 1:
+            axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1), ncols=3, frameon=False, borderaxespad=0)
+
+    return _render(draw, "step")
+
+
+def _render(draw: Callable[[Any], None], x_label: str) -> str:
+    """The SVG of what `draw` puts on matplotlib's axes."""
     import matplotlib  # here, because it takes a second that no other command should wait for
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
 
-    grey = "#6b7280"
     style = {"svg.fonttype": "none", "svg.hashsalt": "diptych", "font.size": 9, "axes.edgecolor": "#d1d5db"}
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.2, 2.5))
         axes = figure.add_axes((0.13, 0.16, 0.84, 0.72))
-        for (name, (steps, values)), colour in zip(curves.items(), COLOURS):
-            axes.plot(steps, values, color=colour, lw=1.7, marker="o" if len(steps) <= 25 else "", ms=3.5, label=name)
-        for name, value in marks.items():
-            axes.axhline(value, color=grey, lw=1, ls=(0, (4, 3)), label=name)
-        axes.set_xlim(-0.02 * max(last_step, 1), 1.02 * max(last_step, 1))
-        if from_zero:
-            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
-        axes.set_xlabel("step", color=grey, labelpad=2)
-        axes.tick_params(length=0, colors=grey)
+        draw(axes)
+        axes.locator_params("y", nbins=5)
+        axes.set_xlabel(x_label, color=GREY, labelpad=2)
+        axes.tick_params(length=0, colors=GREY)
         axes.grid(axis="y", color="#eef0f3")
         axes.spines[["top", "right", "left"]].set_visible(False)
-        if len(curves) + len(marks) > 1:
-            axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1), ncols=3, frameon=False, borderaxespad=0)
         buffer = io.StringIO()
         figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     svg = buffer.getvalue()

@@ -1,6 +1,7 @@
-"""What a paired difference in accuracy allows one to say. Every verdict goes through here."""
+"""What all verdicts share: their form, and what a paired difference in accuracy allows one to say."""
 
 import math
+from dataclasses import dataclass, field
 from typing import Literal
 
 Outcome = Literal["better", "worse", "no better", "too few labels"]
@@ -8,6 +9,19 @@ Outcome = Literal["better", "worse", "no better", "too few labels"]
 GAIN_THAT_MATTERS = 4.0  # points; "no better" rules out a gain of this size
 FEWEST_IMAGES = 10  # under this, the interval itself cannot be trusted
 SAFETY = 2.0  # twice the images that would just suffice settle it four times in five, not every other time
+
+
+@dataclass
+class Verdict:
+    kind: str  # an Outcome, or collapsed, starved of data or cannot tell
+    headline: str
+    findings: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)
+    commands: dict[str, str] = field(default_factory=dict)  # lines for a shell, by what they are for
+
+
+def is_download(weights: str) -> bool:
+    return weights.startswith(("hf:", "timm:"))
 
 
 def judge_difference(difference: float, margin: float, scored_images: int) -> Outcome:

@@ -13,7 +13,8 @@ import jinja2
 from diptych.configs.errors import UserError
 from diptych.engine.report import report_data
 from diptych.engine.report.charts import draw_charts
-from diptych.engine.report.verdict import RunHistory, Verdict, column, judge
+from diptych.engine.report.comparison import Verdict
+from diptych.engine.report.verdict import RunHistory, column, judge
 from diptych.engine.run import metrics
 from diptych.engine.run.config_file import read_config
 from diptych.utils.files import atomic_write
@@ -51,9 +52,18 @@ def write_page(path: Path, template: str, verdict: Verdict, **values: Any) -> No
 
 
 def is_own(path: Path) -> bool:
+    return b": Diptych " in _head(path)
+
+
+def is_comparison(path: Path) -> bool:
+    return _head(path).endswith(b": Diptych comparison")
+
+
+def _head(path: Path) -> bytes:
+    """A page up to the end of its title."""
     with path.open("rb") as file:
-        start = file.read(4096)
-    return start.startswith(b"<!doctype html>") and b": Diptych " in start.partition(b"</title>")[0]
+        start = file.read(1 << 16)
+    return start.partition(b"</title>")[0] if start.startswith(b"<!doctype html>") else b""
 
 
 def read_history(folder: Path) -> RunHistory:

@@ -2,10 +2,11 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from diptych.engine.evaluation.scores import accuracy_margin
+from diptych.engine.report.comparison import Verdict
 from diptych.engine.report.health import STUCK_STEPS, collapse_reason
 
 Row = Mapping[str, Any]
@@ -45,14 +46,6 @@ class RunHistory:
         rows = self.training[-max(3, len(self.training) // 10) :]
         values = {key: column(rows, key) for key in ("loss", "chance_loss", "pos_cos", "neg_cos")}
         return {"step": self.step} | {key: statistics.median(found) for key, found in values.items() if found}
-
-
-@dataclass
-class Verdict:
-    kind: str  # better, no better, worse, collapsed, starved of data or cannot tell
-    headline: str
-    findings: list[str] = field(default_factory=list)
-    advice: list[str] = field(default_factory=list)
 
 
 def column(rows: Sequence[Row], key: str) -> list[float]:

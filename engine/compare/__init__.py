@@ -1,0 +1,1 @@
+"""The compare command's parts: several weights, scored side by side on the same draws of labels."""
