@@ -134,8 +134,10 @@ def execute(command: str, asked: Asked) -> Any:
     module = import_command(command)
     from diptych.engine.outputs import check_outputs
     from diptych.engine.process import command_scope
+    from diptych.utils.files import explaining_odd_paths
 
-    with command_scope(asked.section(ComputeSettings), asked.get("timezone")):
+    paths = [asked[name] for name in ("out", "exp_dir") if name in asked]
+    with command_scope(asked.section(ComputeSettings), asked.get("timezone")), explaining_odd_paths(paths):
         check_outputs(module.outputs(asked), asked)
         return module.run(asked)
 

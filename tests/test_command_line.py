@@ -1,5 +1,6 @@
 """The command line as a shell meets it: --help, pipes, Ctrl-C and odd paths."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from conftest import ROOT, TINY, Launch, checkpoint, rows, run_main
+from conftest import ROOT, TINY, Launch, checkpoint, refused, rows, run_main
 from diptych.__main__ import launch
 from diptych.configs.commands import COMMANDS
 
@@ -78,10 +79,10 @@ def test_a_run_whose_reader_has_gone_goes_on_to_its_end(images, tmp_path):
 def test_exp_dir_and_out_need_not_be_utf_8(images, tmp_path):
     odd = tmp_path / os.fsdecode(b"caf\xe9")
     run = odd / os.fsdecode(b"r\xe9n")
-    output = run_main(*TINY, "--data_path", images, "--exp_dir", run, "--max_steps", 2, "--stop_after_steps", 1).output
+    output = run_main(*TINY, "--data_path", images, "--exp_dir", run, "--max_steps", 5, "--profile").output
     assert "not UTF-8" in output and "--tb_lg_dir" in output
-    assert "Resuming at step 1" in run_main("--exp_dir", run).output
-    assert checkpoint(run)["step"] == 2 and "</html>" in (run / "report.html").read_text()
+    assert json.loads((run / "trace.json").read_text(errors="replace"))["traceEvents"]
+    assert checkpoint(run)["step"] == 5 and "</html>" in (run / "report.html").read_text()
     weights = ("--init_weight", run, "--exp_dir", run)
     outputs = {
         "features.npz": ("embed", "--data_path", images, *weights),
@@ -93,3 +94,5 @@ def test_exp_dir_and_out_need_not_be_utf_8(images, tmp_path):
     assert len(np.load(odd / "features.npz")["features"]) == 56 and (odd / "checked/report.json").is_file()
     run_main("knn", "--data_path", odd / "packed", *weights)
     assert [row["command"] for row in rows(run, "command")] == ["embed", "knn"]
+    to_timm = ("export", "--format", "timm", "--init_weight", "random", "--model", "resnet10t", "--input_size", 32)
+    assert "caf\\xe9/timm is not UTF-8" in refused(*to_timm, "--out", odd / "timm")

@@ -2,13 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from diptych.configs.errors import UserError
 
 PARTIAL = ".partial"
+_UNDECODED_BYTE = "[\udc80-\udcff]"  # how Python holds a byte of a path that is not UTF-8
 
 
 @contextlib.contextmanager
@@ -60,6 +62,23 @@ def write_error(path: str | Path, error: OSError) -> UserError:
         f"Cannot write {path}: {error.strerror or error}. What was saved before is whole. "
         "Free some space or choose a folder that can be written, then run the command again."
     )
+
+
+@contextlib.contextmanager
+def explaining_odd_paths(paths: Iterable[str]) -> Iterator[None]:
+    """A path on Linux may be any bytes. Libraries in C++ and Rust take only UTF-8, and each fails in its own way."""
+    try:
+        yield
+    except Exception as error:
+        odd = [path for path in map(os.path.abspath, paths) if re.search(_UNDECODED_BYTE, path)]
+        is_about_text = isinstance(error, UnicodeError) or re.search("UTF-8|incompatible .* arguments", str(error))
+        if isinstance(error, UserError) or not (odd and is_about_text):
+            raise
+        shown = os.fsencode(odd[0]).decode(errors="backslashreplace")
+        raise UserError(
+            f"The path {shown} is not UTF-8, and a library that this command needs cannot use such a path. "
+            "Rename it, or choose another."
+        ) from error
 
 
 def remove_partial_files(folder: Path) -> None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 
 from diptych import dist
+from diptych.utils.files import atomic_write
 
 log = logging.getLogger("diptych")
 
@@ -23,7 +26,11 @@ def tracing(path: Path, enabled: bool) -> Iterator[Any]:
         return
 
     def write(profiler: torch.profiler.profile) -> None:
-        profiler.export_chrome_trace(str(path))
+        with tempfile.TemporaryDirectory() as folder:  # the profiler takes only paths that are UTF-8
+            trace = Path(folder, "trace.json")
+            profiler.export_chrome_trace(str(trace))
+            with trace.open("rb") as written, atomic_write(path) as file:
+                shutil.copyfileobj(written, file)
         order = "self_device_time_total" if dist.get_device().type == "cuda" else "self_cpu_time_total"
         table = profiler.key_averages().table(sort_by=order, row_limit=15, max_name_column_width=40)
         log.info(f"Wrote {path}; open it in Perfetto or chrome://tracing.\n{table}")
