@@ -4,6 +4,8 @@ The entries are hard links to tiny images: in 1,000 class folders, in one flat f
 from the path to the first batch, in a new process. The counts take turns, since a machine's speed drifts, and times are
 means. Memory is the mapped index and all that the main process and two workers allocate, at its highest over a whole
 epoch, less the same for 2,000 entries.
+
+With --scan_only it gives just the CPU seconds of one scan and the memory that stays, which also hold on a busy machine.
 """
 
 import argparse
@@ -85,10 +87,28 @@ def compare(paths: dict[int, Path], rounds: int) -> list[str]:
     return rows
 
 
+def scan(path: Path) -> tuple[float, float]:
+    """CPU seconds, and the megabytes that stay allocated or mapped."""
+    megabytes, started = measure.allocated_megabytes(os.getpid()), time.process_time()
+    source = open_data([str(path)]).train
+    seconds = time.process_time() - started
+    mapped = sum(array.nbytes for array in source.stores[0].index.arrays.values()) / 1e6
+    return seconds, measure.allocated_megabytes(os.getpid()) - megabytes + mapped
+
+
+def print_scans(top: str, counts: list[int]) -> None:
+    print("| layout | entries | CPU s | bytes an image |\n" + "|---" * 4 + "|")
+    for (layout, name), count in itertools.product(LAYOUTS.items(), counts):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            seconds, megabytes = process.submit(scan, Path(top, str(count), name)).result()
+        print(f"| {layout} | {count:,} | {seconds:.2f} | {1e6 * megabytes / count:.0f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--counts", type=int, nargs="+", default=[100_000, 1_000_000], help="multiples of 1,000")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--scan_only", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as top:
         os.environ["XDG_CACHE_HOME"], counts = f"{top}/cache", [BASE, *sorted(args.counts)]
@@ -96,6 +116,8 @@ def main() -> None:
             make_entries(Path(top, str(count)), count)
         os.sync()
         time.sleep(2.1)  # a folder that has only just changed is not cached
+        if args.scan_only:
+            return print_scans(top, counts[1:])
         print("| layout | entries | first start, s | growth | cached start, s | bytes an image |\n" + "|---" * 6 + "|")
         for layout, name in LAYOUTS.items():
             for row in compare({count: Path(top, str(count), name) for count in counts}, args.rounds):

@@ -100,6 +100,11 @@ def test_a_list_finds_files_whose_names_are_not_utf_8(tmp_path):
     assert splits.all.read(0).shape == (12, 12, 3)
 
 
+def test_an_escaped_zero_in_an_address_does_not_shift_the_rows(tmp_path):
+    splits = read(tmp_path, "file://a/%000.png\nb/0.png\n", "{a,b}/0.png")
+    assert meaning(splits) == {"a/0.png": ("train", "a", None), "b/0.png": ("train", "b", None)}
+
+
 def test_a_long_cell_is_read_up_to_a_limit_and_refused_at_once_beyond(tmp_path):
     text = "path,label,pixels\n0.png,a,{}\n1.png,b,1\n"
     assert summary(read(tmp_path, text.format("7 3 " * 500_000))) == (2, 0, "a b", 0)

@@ -28,7 +28,7 @@ def find_base(path: str, cells: list[str], encoding: str = "utf-8") -> Callable[
 
     def locate(base: str, cell: str) -> str:
         if cell.startswith("file://"):
-            cell = urllib.parse.unquote(cell[7:])
+            cell = urllib.parse.unquote(cell[7:]).replace("\0", "")  # a zero ends a name in the index
         name = cell.replace("\\", "/")
         name = os.path.expanduser(name) if name.startswith("~") else name
         name = os.path.normpath(os.path.join(base, name) if base else name).removeprefix(prefix)
