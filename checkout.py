@@ -19,7 +19,7 @@ MOVED = {
     "configs.schema": ("released",),
     "data.sources": (
         "data.sources.opening",
-        "data.sources.paths",
+        "data.sources.scans.paths",
         "data.sources.source",
         "data.sources.arrays",
         "data.decoding.formats",

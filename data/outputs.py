@@ -7,7 +7,7 @@ from pathlib import Path
 from diptych.configs.errors import UserError
 from diptych.configs.settings import IN_MEMORY
 from diptych.data.sources.containers.listing import OUTPUT_MARKER
-from diptych.data.sources.paths import expand
+from diptych.data.sources.scans.paths import expand
 from diptych.data.sources.source import Source
 
 

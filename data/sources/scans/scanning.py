@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import suffix_of
-from diptych.data.sources import rules_1
 from diptych.data.sources.containers.archives import list_archives
 from diptych.data.sources.containers.folders import list_tree, relative_name
 from diptych.data.sources.containers.kinds import PARQUET_SUFFIX
@@ -14,8 +13,9 @@ from diptych.data.sources.containers.parquet import import_pyarrow, list_parquet
 from diptych.data.sources.index import Index
 from diptych.data.sources.layout.arrange import arrange
 from diptych.data.sources.layout.selection import matching
-from diptych.data.sources.options import Options
-from diptych.data.sources.paths import Plan
+from diptych.data.sources.scans import rules_1
+from diptych.data.sources.scans.options import Options
+from diptych.data.sources.scans.paths import Plan
 from diptych.data.sources.tables.lists import list_table
 
 MAX_PREVIEWS = 100  # with more loose images than this, the archives beside them are not even opened

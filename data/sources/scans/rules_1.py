@@ -18,7 +18,7 @@ from diptych.data.sources.containers.members import Member, Unsupported, read_me
 from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TEST, TRAIN, VAL, Index, IndexBuilder, stamp
 from diptych.data.sources.layout.splits import settle_sides
-from diptych.data.sources.options import Options
+from diptych.data.sources.scans.options import Options
 from diptych.data.sources.tables.cells import Sides
 from diptych.data.sources.tables.columns import LABEL_HEADERS, Columns
 from diptych.data.sources.tables.lists import add_rows, start_list
