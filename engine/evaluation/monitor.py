@@ -1,6 +1,7 @@
 """Scores during training, always on the same images."""
 
 import copy
+import functools
 import logging
 import zlib
 from collections.abc import Iterable
@@ -65,12 +66,17 @@ class Monitor:
         self.latest: dict[str, Any] = {}
 
     def score_run(self, modules: nn.ModuleDict, step: int) -> dict[str, float]:
-        """The scores of a method's `export_modules`. Step 0 also gets the score of raw pixels."""
+        """The scores of a method's `export_modules`. Step 0 also gets the score of raw pixels.
+
+        Later steps get `pixel_gain`, the lead over raw pixels' kNN on the same queries, ± `pixel_gain_margin`.
+        """
         encoder = with_features(modules["encoder"], self.features)
         head = modules["head"] if "head" in modules else None  # noqa: SIM401 (a ModuleDict has no `get`)
         found = self.score(encoder, step, untrained=step == 0 and self.starts_untrained, head=head)
         if step == 0 and (pixels := self.raw_pixel_knn()) is not None:
             found["raw_pixel_knn_top1"] = pixels
+        if step > 0 and "predicted" in self.latest and self._pixel_predictions is not None:
+            found["pixel_gain"], found["pixel_gain_margin"] = self._gain_over(self._pixel_predictions)
         release_freed_memory()
         return found
 
@@ -94,27 +100,43 @@ class Monitor:
                     found = scores.classification_scores(queries["ranked"], queries["labels"])
                     metrics |= {f"val_{name}": value for name, value in found.items()}
                 judged_qk = queries["ranked"] if head is not None and step else ranked_qk
-                predicted_q = torch.full((len(self.queries),), -1, dtype=torch.int32)  # -1: unreadable
-                self.latest["predicted"] = predicted_q.index_put_((queries["indices"],), judged_qk[:, 0].int())
+                self.latest["predicted"] = self._by_query(queries, judged_qk)
         if step == 0:
             self.start = self.latest
         elif "predicted" in self.start and "predicted" in self.latest:
-            before_q, after_q = self.start["predicted"], self.latest["predicted"]
-            labels_q = torch.tensor(self.queries.labels)
-            both = (before_q >= 0) & (after_q >= 0)
-            gain = scores.paired_gain((before_q == labels_q)[both], (after_q == labels_q)[both])
-            metrics["gain"], metrics["gain_margin"] = gain
+            metrics["gain"], metrics["gain_margin"] = self._gain_over(self.start["predicted"])
         self.latest["classifier"] = head is not None and step > 0
         return metrics
 
     def raw_pixel_knn(self) -> float | None:
         """The score to beat: the same search on the same images, with no model."""
+        predicted_q = self._pixel_predictions
+        if predicted_q is None:
+            return None
+        readable_q = predicted_q >= 0
+        return scores.ranked_accuracy(predicted_q[readable_q, None], torch.tensor(self.queries.labels)[readable_q])
+
+    @functools.cached_property
+    def _pixel_predictions(self) -> Tensor | None:
+        """They follow from the images alone, so each launch works them out, and no checkpoint needs to hold them."""
         if not self.labelled:
             return None
         bank, queries = self._encode(RawPixels(32 if len(self.queries) <= 10_000 else 12))
         if not (len(bank["indices"]) and len(queries["indices"])):
             return None
-        return scores.ranked_accuracy(self._search(bank, queries)[0][:, :1], queries["labels"])
+        return self._by_query(queries, self._search(bank, queries)[0])
+
+    def _by_query(self, queries: Results, ranked_qk: Tensor) -> Tensor:
+        """The likeliest class of every query, and -1 for one that is unreadable."""
+        predicted_q = torch.full((len(self.queries),), -1, dtype=torch.int32)
+        return predicted_q.index_put_((queries["indices"],), ranked_qk[:, 0].int())
+
+    def _gain_over(self, baseline_q: Tensor) -> tuple[float, float]:
+        """The latest predictions' gain and its margin, on the queries that were readable both times."""
+        latest_q = self.latest["predicted"]
+        labels_q = torch.tensor(self.queries.labels)
+        both_q = (baseline_q >= 0) & (latest_q >= 0)
+        return scores.paired_gain((baseline_q == labels_q)[both_q], (latest_q == labels_q)[both_q])
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": STATE_VERSION, "images": self._signature(), "start": self.start, "latest": self.latest}

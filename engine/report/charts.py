@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from diptych.engine.report.verdict import Row, RunHistory, column
+from diptych.engine.report.history import Row, RunHistory, column
 
 COLOURS = ("#2563eb", "#d97706", "#059669", "#db2777", "#7c3aed", "#0891b2", "#854d0e", "#65a30d")
 GREY = "#6b7280"

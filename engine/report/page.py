@@ -14,13 +14,15 @@ from diptych.configs.errors import UserError
 from diptych.engine.report import report_data
 from diptych.engine.report.charts import draw_charts
 from diptych.engine.report.comparison import Verdict
-from diptych.engine.report.verdict import RunHistory, column, judge
+from diptych.engine.report.history import RunHistory, column
+from diptych.engine.report.verdict import judge
 from diptych.engine.run import metrics
 from diptych.engine.run.config_file import read_config
 from diptych.utils.files import atomic_write
 
 FILE_NAME = "report.html"
 TONES = {"better": "#15803d", "worse": "#b91c1c", "collapsed": "#b91c1c", "cannot tell": "#1d4ed8"}
+TONES["too few labels"] = TONES["cannot tell"]
 OTHER_TONE = "#b45309"
 
 
@@ -80,6 +82,7 @@ def read_history(folder: Path) -> RunHistory:
         images=data.get("images"),
         queries=data.get("queries"),
         commonest_share=data.get("commonest_share"),
+        folder=folder.absolute(),
     )
 
 

@@ -1,82 +1,57 @@
 """Did the run help? The answer in plain words, from the rows of metrics.jsonl."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from diptych.engine.evaluation.scores import accuracy_margin
-from diptych.engine.report.comparison import Verdict
+from diptych.engine.report.baselines import (
+    PIXELS,
+    START,
+    Baseline,
+    compare_command,
+    find_baselines,
+    hardest,
+    latest_score,
+)
+from diptych.engine.report.comparison import Verdict, is_download
 from diptych.engine.report.health import STUCK_STEPS, collapse_reason
-
-Row = Mapping[str, Any]
+from diptych.engine.report.history import Row, RunHistory, column
 
 # Rules of thumb. Adapting trained weights takes fewer images than learning from nothing.
 FEW_IMAGES_FROM_RANDOM, FEW_IMAGES_FROM_TRAINED = 1000, 200
 WAITING = 0.5  # share of the time spent waiting for the loader
-WIDE_MARGIN = 4.0  # points
-
-
-@dataclass(frozen=True)
-class RunHistory:
-    """What a verdict rests on. The counts are None if the run was killed before it could write them down."""
-
-    training: Sequence[Row]
-    scores: Sequence[Row]
-    settings: Mapping[str, Any]
-    images: int | None = None
-    queries: int | None = None
-    commonest_share: float | None = None  # what always guessing the commonest class scores, in percent
-
-    @property
-    def is_classifier(self) -> bool:
-        return any("val_top1" in row for row in self.scores)
-
-    @property
-    def from_random(self) -> bool:
-        return self.settings.get("init_weight") in (None, "", "random")
-
-    @property
-    def step(self) -> int:
-        return max((row["step"] for row in [*self.training, *self.scores]), default=0)
-
-    @property
-    def ending(self) -> dict[str, float]:
-        """Medians over the last tenth of the training rows, so that one odd batch decides nothing."""
-        rows = self.training[-max(3, len(self.training) // 10) :]
-        values = {key: column(rows, key) for key in ("loss", "chance_loss", "pos_cos", "neg_cos")}
-        return {"step": self.step} | {key: statistics.median(found) for key, found in values.items() if found}
-
-
-def column(rows: Sequence[Row], key: str) -> list[float]:
-    return [row[key] for row in rows if row.get(key) is not None]
 
 
 def judge(run: RunHistory) -> Verdict:
     last = run.scores[-1] if run.scores else {}
     scored = last.get("step", 0) > 0
-    improved = last.get("gain", 0) > last.get("gain_margin", 0)
+    baselines = find_baselines(run, last)
+    outcomes = {name: baseline.outcome for name, baseline in baselines.items()}
+    improved = outcomes.get(START) == "better" and outcomes.get(PIXELS) != "worse"
     reason = _collapse(run, last)
     if reason and not improved:
-        verdict = _collapsed(run, reason)
+        verdict = _collapsed(run, reason, baselines)
     elif not scored:
         verdict = Verdict(
             "cannot tell",
             f"Too early to tell: the run stopped at step {run.step}, before its trained weights were scored.",
             advice=["Run the same command again to continue from the checkpoint."],
         )
-    elif "knn_top1" in last and "gain" not in last:
-        score = last.get("val_top1", last["knn_top1"])
-        headline = f"The accuracy is {score:.1f}%, but the starting weights were not scored on the same images."
-        verdict = Verdict("cannot tell", headline, advice=["Run knn on these weights and on the starting ones."])
-    elif "gain" not in last:
+    elif latest_score(last) is None:
         verdict = _unlabelled(run)
+    elif START not in baselines and outcomes.get(PIXELS) != "worse":
+        score = latest_score(last)
+        headline = f"The accuracy is {score:.1f}%, but the starting weights were not scored on the same images."
+        verdict = Verdict("cannot tell", headline, advice=["Run compare on these weights and the starting ones."])
     else:
-        verdict = _classifier(run, last) if run.is_classifier else _compared(run, last)
+        verdict = _classifier(run, last, baselines) if run.is_classifier else _pretrained(run, last, baselines)
+    verdict.findings += [_describe(baseline) for baseline in baselines.values()]
     if reason and improved:
         verdict.findings.append(f"Although the score rose, there is a sign of collapse: {reason}.")
     _add_shortages(verdict, run, scored)
+    _prefer_the_start(verdict, run, outcomes.get(START))
     _add_caveats(verdict, run, last)
+    if scored and verdict.kind != "collapsed":
+        verdict.commands = compare_command(run)
     return verdict
 
 
@@ -87,8 +62,10 @@ def _collapse(run: RunHistory, last: Row) -> str | None:
     return collapse_reason(run.ending) or (None if run.is_classifier else collapse_reason(last))
 
 
-def _collapsed(run: RunHistory, reason: str) -> Verdict:
+def _collapsed(run: RunHistory, reason: str, baselines: dict[str, Baseline]) -> Verdict:
     verdict = Verdict("collapsed", f"Collapsed: {reason}.", ["Do not use these weights."])
+    if PIXELS in baselines and baselines[PIXELS].outcome == "worse":
+        verdict.headline += " Worse than raw pixels."
     if len(scores := column(run.scores, "knn_top1")) > 1:
         verdict.findings.append(f"kNN accuracy went from {scores[0]:.1f}% to {scores[-1]:.1f}%.")
     verdict.advice = [
@@ -99,42 +76,61 @@ def _collapsed(run: RunHistory, reason: str) -> Verdict:
     return verdict
 
 
-def _compared(run: RunHistory, last: Row) -> Verdict:
-    gain, margin, now = last["gain"], last["gain_margin"], last["knn_top1"]
-    change = f"kNN accuracy went from {now - gain:.1f}% to {now:.1f}% ({gain:+.1f} ± {margin:.1f} points)"
-    if gain > margin:
-        verdict = Verdict("better", f"Better than the starting weights: {change}.")
-        verdict.advice.append("Train a classifier: finetune --init_weight with this folder. Compare it with random.")
+def _describe(baseline: Baseline) -> str:
+    relation = "Too close to tell from" if baseline.outcome == "too few labels" else f"{baseline.outcome} than"
+    return (
+        f"{relation.capitalize()} {baseline.name}, which score {baseline.score:.1f}% by kNN on the same images "
+        f"({baseline.gain:+.1f} ± {baseline.margin:.1f} points)."
+    )
+
+
+def _too_few_labels(baseline: Baseline, figures: str) -> Verdict:
+    """`figures` are the scores in words."""
+    headline = f"Too few labels to tell this run from {baseline.name}: {figures}."
+    if baseline.images_needed:
+        headline += f" About {baseline.images_needed:,} scored images would do; there are {baseline.images:,}."
+    advice = (
+        "If you have more labelled images than were scored, run compare, as below, or raise --eval_images in the next "
+        "run. If not, label more."
+    )
+    return Verdict("too few labels", headline, advice=[advice])
+
+
+def _pretrained(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> Verdict:
+    now = last["knn_top1"]
+    deciding = hardest(baselines)
+    shown = list(baselines.values()) if deciding.outcome == "better" else [deciding]
+    figures = f"kNN accuracy is {now:.1f}%, against {' and '.join(baseline.figures for baseline in shown)}"
+    if deciding.outcome == "too few labels":
+        return _too_few_labels(deciding, figures)
+    names = " and ".join(baseline.name for baseline in shown)
+    verdict = Verdict(deciding.outcome, f"{deciding.outcome.capitalize()} than {names}: {figures}.")
+    if deciding.outcome == "better":
+        verdict.advice.append("Train a classifier: linear or finetune, with this folder as --init_weight.")
         scores = column(run.scores, "knn_top1")
-        if len(scores) > 2 and now - scores[len(scores) // 2] > margin / 2:
+        if len(scores) > 2 and now - scores[len(scores) // 2] > deciding.margin / 2:
             verdict.advice.append("The score still rose in the second half, so a longer run should gain more.")
-    elif gain < -margin:
-        verdict = Verdict("worse", f"Worse than the starting weights: {change}.")
-    else:
-        verdict = Verdict("no better", f"No better than the starting weights: {change}, which is within the noise.")
-    if not run.from_random:
-        outcome = "beat" if gain > margin else "did not beat"
-        verdict.findings.append(f"The run {outcome} the weights it started from, {run.settings['init_weight']}.")
-    if gain <= margin and run.from_random:
+    elif run.from_random or deciding.name == PIXELS:
         verdict.advice.append("Train for longer (--ep or --budget_minutes): a short run often dips before it gains.")
         verdict.advice.append("Check in the sample views that what tells your classes apart survives them.")
-    elif gain <= margin:
-        verdict.advice.append("Keep the starting weights and finetune those, or try again with a lower --base_lr.")
+    else:
+        verdict.advice.append("Finetune the starting weights, or try again with a lower --base_lr.")
     return verdict
 
 
-def _classifier(run: RunHistory, last: Row) -> Verdict:
-    top1, gain, margin = last["val_top1"], last["gain"], last["gain_margin"]
+def _classifier(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> Verdict:
+    top1 = last["val_top1"]
     spread = accuracy_margin(top1, run.queries) if run.queries else 0.0
     score = f"{top1:.1f}% ± {spread:.1f} of {run.queries:,}" if run.queries else f"{top1:.1f}% of the"
-    kind = "better" if gain > margin else "worse" if gain < -margin else "no better"
-    verdict = Verdict(kind, f"The classifier labels {score} held-out images correctly.")
-    if kind != "better":
+    labels = f"classifier labels {score} held-out images correctly"
+    deciding = hardest(baselines)
+    if deciding.outcome == "better":
+        verdict = Verdict("better", f"The {labels}.")
+    elif deciding.outcome == "too few labels":
+        verdict = _too_few_labels(deciding, f"the {labels}")
+    else:
+        verdict = Verdict(deciding.outcome, f"{deciding.outcome.capitalize()} than {deciding.name}: the {labels}.")
         verdict.advice.append("Train for longer or at another --base_lr, or keep the starting weights and use linear.")
-    verdict.findings.append(
-        f"That is {kind} than the starting weights, whose nearest neighbours score {top1 - gain:.1f}% "
-        f"({gain:+.1f} ± {margin:.1f} points)."
-    )
     verdict.findings.append(f"With every class counted alike, the accuracy is {last['val_balanced']:.1f}%.")
     if run.commonest_share is not None and top1 - spread <= run.commonest_share:
         verdict.kind = "no better" if verdict.kind == "better" else verdict.kind
@@ -169,8 +165,7 @@ def _unlabelled(run: RunHistory) -> Verdict:
     verdict.findings.append("None of this shows that the model tells images apart by what matters to you.")
     verdict.advice = [
         "Look at the nearest neighbours below: are they more alike after training, in the way you care about?",
-        "Label a few hundred images. Then run knn on these weights and on the starting ones, "
-        "or give the next run --eval_path.",
+        "Label a few hundred images. Then run compare, as below, or give the next run --eval_path.",
     ]
     return verdict
 
@@ -197,14 +192,19 @@ def _add_shortages(verdict: Verdict, run: RunHistory, scored: bool) -> None:
         verdict.findings.append(f"{sentence[0].upper()}{sentence[1:]}.")
 
 
+def _prefer_the_start(verdict: Verdict, run: RunHistory, outcome: str | None) -> None:
+    """Trained weights that the run did not beat are the ones to use, and the headline says so."""
+    if run.from_random or outcome == "better" or (outcome is None and verdict.kind != "collapsed"):
+        return
+    start = run.settings["init_weight"]
+    choice = f"use the download, {start}" if is_download(start) else f"keep the starting weights, {start}"
+    if verdict.kind != "too few labels":
+        verdict.headline = f"{choice[0].upper()}{choice[1:]}. {verdict.headline}"
+    else:
+        verdict.headline += f" Until then, {choice}."
+
+
 def _add_caveats(verdict: Verdict, run: RunHistory, last: Row) -> None:
-    score, pixels = last.get("val_top1", last.get("knn_top1")), column(run.scores, "raw_pixel_knn_top1")
-    if last.get("step") and score is not None and pixels and pixels[0] > score:
-        verdict.findings.append(
-            f"Raw pixels score higher, {pixels[0]:.1f}% by kNN on the same images: this model is not yet worth using."
-        )
-    if last.get("gain_margin", 0) > WIDE_MARGIN and verdict.kind in ("no better", "starved of data"):
-        verdict.advice.append("Score more labelled images (--eval_images, --eval_path): a small gain would not show.")
     total = run.settings.get("max_steps")
     if total and run.step < total:
         verdict.findings.append(f"The run is unfinished, at step {run.step:,} of {total:,}.")

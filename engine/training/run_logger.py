@@ -15,7 +15,7 @@ from torch import Tensor
 from diptych import dist
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
-from diptych.engine.report.health import collapse_reason
+from diptych.engine.report.health import SETTLING_STEPS, below_pixels_warning, collapse_reason
 from diptych.engine.run import metrics as metrics_file
 from diptych.engine.run import tracked_runs
 from diptych.engine.run.checkpoint import Checkpoint
@@ -172,6 +172,8 @@ class RunLogger:
         log.info(self.describe_scores())
         if "val_top1" not in row:  # a classifier of two classes may rightly squeeze its features onto a line
             self._warn_of_collapse(row)
+        if warning := below_pixels_warning(row, self.steps):
+            self._warn_once("pixels", warning)
 
     def has_scores_for(self, step: int) -> bool:
         return bool(self.scores) and self.scores[-1]["step"] == step
@@ -210,7 +212,9 @@ class RunLogger:
     def _warn_of_collapse(self, row: Row) -> None:
         if reason := collapse_reason(row):
             advice = "If it lasts, start again with a lower --base_lr and a longer warm-up (--wp_ep)."
-            self._warn_once("collapse", f"Signs of collapse at step {row['step']}: {reason}. {advice}")
+            # Again whenever the step has doubled, or the one line would soon be lost among the progress lines.
+            topic = f"collapse {(row['step'] // SETTLING_STEPS).bit_length()}"
+            self._warn_once(topic, f"Signs of collapse at step {row['step']}: {reason}. {advice}")
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self.warned:

@@ -18,8 +18,9 @@ from torch import nn
 from conftest import TINY, make_images, monitor_of, run_main
 from diptych.configs.errors import UserError
 from diptych.engine.report import pictures, report_data
+from diptych.engine.report.history import RunHistory
 from diptych.engine.report.page import write_report
-from diptych.engine.report.verdict import RunHistory, judge
+from diptych.engine.report.verdict import judge
 from diptych.models.backbones.raw_pixels import RawPixels
 
 TRAINING = {"loss": 4.0, "chance_loss": 6.9, "pos_cos": 0.8, "neg_cos": 0.1, "data_wait": 0.1, "lr": 0.1}
@@ -43,12 +44,12 @@ def history(gain=None, steps=200, images=5000, settings=None, training=None, **l
 @pytest.mark.parametrize(
     ("run", "kind", "words"),
     [
-        (history(8), "better", "from 60.0% to 68.0% (+8.0 ± 2.0 points)"),
-        (history(1.9), "no better", "within the noise"),
+        (history(8), "better", "68.0%, against 60.0% for the starting weights (+8.0 ± 2.0 points)"),
+        (history(1.9), "no better", "No better than the starting weights"),
         (history(-1.9), "no better", "Train for longer"),
-        (history(-5), "worse", "from 60.0% to 55.0%"),
-        (history(8, settings=PUBLIC), "better", "run beat the weights it started from, timm:resnet18"),
-        (history(-5, settings=PUBLIC), "worse", "Keep the starting weights"),
+        (history(-5), "worse", "55.0%, against 60.0%"),
+        (history(8, settings=PUBLIC), "better", "Better than the starting weights"),
+        (history(-5, settings=PUBLIC), "worse", "Use the download"),
         (history(), "cannot tell", "without labels"),
         (history(8, step=0), "cannot tell", "Too early"),
         (history(knn_top1=70.0), "cannot tell", "not scored on the same images"),
@@ -59,10 +60,10 @@ def history(gain=None, steps=200, images=5000, settings=None, training=None, **l
         (history(8, training={"neg_cos": 0.999}), "better", "sign of collapse"),
         (history(0, steps=10, training={"neg_cos": 0.999, "loss": 6.9}), "no better", "too few to expect much"),
         (history(0, images=300), "starved of data", "300 images are few"),
-        (history(0, images=300, settings=PUBLIC), "no better", "did not beat"),
+        (history(0, images=300, settings=PUBLIC), "no better", "Use the download"),
         (history(8, images=300), "better", "300 images are few"),
         (history(0, training={"data_wait": 0.8}), "starved of data", "80% of its time waiting"),
-        (history(8, raw_pixel_knn_top1=75.0), "better", "Raw pixels score higher"),
+        (history(8, raw_pixel_knn_top1=75.0), "worse", "Worse than raw pixels"),
         (history(8, settings={"max_steps": 900}), "better", "unfinished, at step 200 of 900"),
         (history(20, images=100, settings=FINETUNE, effective_rank=1.2), "better", "80.0% ± 2.5 of 1,000"),
         (history(-9, settings=FINETUNE), "worse", "commonest class would score 55.0%"),

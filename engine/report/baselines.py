@@ -1,0 +1,85 @@
+"""A run's score beside what the user could have had without it: raw pixels, the starting weights, a download."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+from diptych.configs.settings import FLAGS, IN_MEMORY
+from diptych.engine.evaluation.scores import accuracy_margin
+from diptych.engine.report.comparison import FEWEST_IMAGES, Outcome, images_needed, judge_difference
+from diptych.engine.report.history import Row, RunHistory, column
+
+PIXELS = "raw pixels"
+START = "the starting weights"
+DOWNLOAD = "hf:facebook/dinov2-small"
+LABELS_PLACEHOLDER = "LABELLED_IMAGES"
+READING_FLAGS = ("include", "exclude", "label_pattern", "layout_rules", "label_column", "group_column", "val_fraction")
+WORST_FIRST = ("worse", "no better", "too few labels", "better")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """`gain` is the run's score minus the baseline's, and `margin` the half-width of its 95% interval."""
+
+    name: str
+    score: float
+    gain: float
+    margin: float
+    images: int | None  # None if the run was killed before it wrote the count down
+
+    @property
+    def outcome(self) -> Outcome:
+        return judge_difference(self.gain, self.margin, self.images or FEWEST_IMAGES)
+
+    @property
+    def figures(self) -> str:
+        return f"{self.score:.1f}% for {self.name} ({self.gain:+.1f} ± {self.margin:.1f} points)"
+
+    @property
+    def images_needed(self) -> int | None:
+        return images_needed(self.gain, self.margin, self.images) if self.images else None
+
+
+def latest_score(last: Row) -> float | None:
+    return last.get("val_top1", last.get("knn_top1"))
+
+
+def find_baselines(run: RunHistory, last: Row) -> dict[str, Baseline]:
+    """Those that the latest score can be set beside."""
+    score = latest_score(last)
+    if score is None or not last.get("step"):
+        return {}
+    gains = {}
+    if "pixel_gain" in last:
+        gains[PIXELS] = last["pixel_gain"], last["pixel_gain_margin"]
+    elif pixels := column(run.scores, "raw_pixel_knn_top1"):  # an older run's: the scores are known, but not paired
+        margins = [accuracy_margin(percent, run.queries or FEWEST_IMAGES) for percent in (score, pixels[0])]
+        gains[PIXELS] = score - pixels[0], math.hypot(*margins)
+    if "gain" in last:
+        gains[START] = last["gain"], last["gain_margin"]
+    return {name: Baseline(name, score - gain, gain, margin, run.queries) for name, (gain, margin) in gains.items()}
+
+
+def hardest(baselines: dict[str, Baseline]) -> Baseline:
+    """The one that the run does worst against, which decides the verdict. Among equals, raw pixels."""
+    return min(baselines.values(), key=lambda baseline: WORST_FIRST.index(baseline.outcome))
+
+
+def compare_command(run: RunHistory) -> dict[str, str]:
+    """The command that sets this run beside a download, under a line on what it is for."""
+    settings = run.settings
+    folder = str(run.folder or settings.get("exp_dir") or ".")
+    # A classifier learns from --data_path, and --eval_path is only its held-out side.
+    separate = settings.get("eval_path")
+    paths = [separate] if separate and not run.is_classifier else settings.get("data_path") or []
+    paths = [paths] if isinstance(paths, str) else list(paths)
+    purpose = "Is it better than a download? This command fetches DINOv2 and scores both on the same labels"
+    if not paths or IN_MEMORY in paths or not column(run.scores, "knn_top1"):
+        paths = [LABELS_PLACEHOLDER]
+        purpose += f". Put a folder of labelled images in the place of {LABELS_PLACEHOLDER}"
+    words = ["diptych", "compare", "--data_path", *paths, "--init_weight", folder, DOWNLOAD]
+    for name in (*READING_FLAGS, *(["eval_path"] if run.is_classifier else [])):
+        value = settings.get(name)
+        if value and value != FLAGS[name].default:  # with "=", since a pattern may begin with a dash
+            words += [f"--{name}={item}" for item in (value if isinstance(value, list | tuple) else [value])]
+    return {purpose + ":": shlex.join([*words, "--out", f"{folder}/compare.html"])}
