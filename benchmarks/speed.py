@@ -3,7 +3,7 @@
     python benchmarks/speed.py CIFAR10 PHOTOS [--seconds 20] [--rounds 3] [--only cifar photos views]
 
 Training is timed from files to optimizer step, each contender in a process of its own, after its first steps. They take
-turns, and figures are means. Ours is `main.py` at its defaults. Views are timed on one core, from the file to two
+turns, and figures are means. Ours is `main.py` as plain MoCo v2. Views are timed on one core, from the file to two
 normalised tensors.
 """
 
@@ -41,6 +41,7 @@ def last_line(*command: object) -> dict:
 def train_ours(data: Path, model: str, size: int, batch: int, steps: int, folder: Path) -> dict:
     flags = ("--exp_dir", folder, "--data_path", data, "--model", model, "--input_size", size, "--bs", batch)
     flags += ("--blur_p", 0.5, "--queue_size", 4096, "--eval_images", 500)  # lightly's blur and queue
+    flags += ("--opt", "adamw")  # plain MoCo v2, without the additions of the recipe moco_resnet18
     result = measure.run(*measure.MAIN, *flags, "--max_steps", steps + WARM_STEPS, "--log_every", max(1, steps // 50))
     speed = measure.images_per_sec(measure.training_rows(folder), WARM_STEPS)
     return {"images_per_sec": speed, "peak_mb": result.peak_mb}

@@ -97,6 +97,7 @@ class BackboneSettings:
 class LayerSettings:
     title: ClassVar = "Layers in training"
     train_blocks: int | None = flag(None, "only the backbone's last N blocks learn", least=1)
+    resnet_start: str = flag("timm", "how a new ResNet-18 begins", choices=("timm", "pooling", "shallow"))
     dp: float = fitted("drop path rate; 0 means the method's default for the model", least=0, below=1)
     bn_group_size: int | None = flag(None, "images that share BatchNorm statistics", least=2)
     sbn: bool = flag(False, "one BatchNorm group across all ranks")
@@ -121,7 +122,7 @@ class ScheduleSettings:
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     title: ClassVar = "Optimizer"
-    opt: str = fitted("the optimizer", choices=("sgd", "adamw", "lars", "lamb", "muon"))
+    opt: str = fitted("the optimizer", choices=("sgd", "adamw", "lars", "lamb", "muon", "muon_light"))
     clip: float = flag(0.0, "the largest gradient norm; 0 or less means no clipping")
     ada: float = flag(0.0, "beta2 of AdamW and LAMB; 0 means the method's default", least=0, below=1)
     layer_decay: float = flag(1.0, "each layer learns at this share of the next one's rate", above=0, most=1)

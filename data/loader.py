@@ -163,9 +163,9 @@ def make_loader(
 
 
 def sample_images(
-    source: Source, pixel_format: PixelFormat, count: int, seed: int
+    source: Source, pixel_format: PixelFormat, count: int, seed: int, transform: Transform | None = None
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Up to `count` random readable images and their indices, for previews."""
+    """Up to `count` random readable images and their indices. With a `transform`, only its first view is kept."""
     indices: list[int] = []
     images = []
     rng = np.random.default_rng([seed % 2**64, 5])
@@ -173,8 +173,9 @@ def sample_images(
         if len(indices) == count:
             break
         try:
-            images.append(pixel_format.convert(source.read(index, min_side=512)))
+            image_hwc = pixel_format.convert(source.read(index, transform.min_side if transform else 512))
         except Unreadable:
             continue
+        images.append(transform([image_hwc], np.array([index]), seed, 0)[0][0] if transform else image_hwc)
         indices.append(index)
     return np.array(indices, np.int64), images

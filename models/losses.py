@@ -25,12 +25,21 @@ def log_softmax_with_factors(logits: Tensor, log_factor: float = 1.0, neg_factor
 
 
 def queue_loss(
-    query_bd: Tensor, key_bd: Tensor, queue_kd: Tensor, temperature: float, neg_factor: float = 1.0
+    query_bd: Tensor,
+    key_bd: Tensor,
+    queue_kd: Tensor,
+    temperature: float,
+    neg_factor: float = 1.0,
+    batch_negatives: bool = False,
 ) -> Tensor:
     """MoCo v2: pick the key out of a queue of unit vectors. EqCo weights the negatives by `neg_factor`."""
     query_bd = F.normalize(query_bd, dim=1) / temperature
     positive = (query_bd * F.normalize(key_bd, dim=1)).sum(1)
     negatives = (query_bd @ queue_kd.T).logsumexp(1)
+    if batch_negatives:  # the keys of the global batch's other images
+        logits = query_bd @ dist.concat_all_gather(F.normalize(key_bd, dim=1)).T
+        others = logits.scatter(1, _global_rows(query_bd)[:, None], -math.inf)
+        negatives = torch.logaddexp(negatives, others.logsumexp(1))
     return -log_softmax_with_factors(torch.stack([positive, negatives], 1), neg_factor=neg_factor)[:, 0].mean()
 
 

@@ -8,4 +8,5 @@ flags:
   proj_hidden: {type: int, least: 1, help: "its hidden width, and the predictor's"}
   proj_dim: {type: int, default: 128, least: 1, help: its output width}
   proj_norm: {type: str, default: bn, choices: [none, bn, ln], help: its norm}
+  proj_out_bn: {type: bool, default: false, help: end it with a BatchNorm that has no gain or bias}
   proj_ws: {type: bool, default: false, help: standardize the weights of its hidden layers}

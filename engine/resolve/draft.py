@@ -1,6 +1,7 @@
 """Settings on their way from what was asked for to what a run uses."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from diptych.configs.settings import FLAGS, Settings, Values, convert, fill, to_plain
@@ -13,9 +14,9 @@ T = TypeVar("T")
 class Draft:
     """Rules fill in the flags that are still unset, and note their reasons."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: Values, reasons: Mapping[str, str] | None = None) -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
-        self.reasons: dict[str, str] = {}
+        self.reasons = dict(reasons or {})
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name, FLAGS[name].default)

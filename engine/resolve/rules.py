@@ -10,11 +10,11 @@ from diptych.configs.yaml_files import overlay, read_recipe
 from diptych.data.skipped import SkipList
 from diptych.data.sources.source import Source
 from diptych.data.views.maker import ViewMaker
-from diptych.engine.resolve import budget
+from diptych.engine.resolve import budget, resnet18
 from diptych.engine.resolve.checks import check_settings
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, measure_images, resolve_backbone, resolve_inputs
-from diptych.engine.resolve.views import resolve_views
+from diptych.engine.resolve.views import choose_views_by_appearance, resolve_views
 from diptych.engine.training.tasks import Task
 from diptych.engine.weights import Weights, apply_settings
 from diptych.models.methods.base import Method, RunSize
@@ -29,6 +29,7 @@ RATES = {
     "adamw": (0.002, 0.5, 0.05),
     "lamb": (0.02, 0.0, 0.05),  # a step moves each layer by the rate times its norm, so a short run needs a high one
     "muon": (0.025, 0.5, 0.05),
+    "muon_light": (0.02, 0.0, 0.05),
 }
 SCORING_SHARE = 0.05  # of the run's arithmetic
 TRIAL_STEPS = 1000  # the length of the throwaway run on which a budget's steps are timed
@@ -49,20 +50,35 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
     if not draft["data_path"]:
         draft.choose("model", method.demo_model, "a small model for the demo")
     resolve_backbone(draft)
-    resolve_inputs(draft, stats, method.size_rule(draft.backbone))
-    resolve_views(draft, stats)
-    _resolve_layers_and_precision(draft, method)
-    _resolve_batch(draft, method, len(source))
-    _resolve_optimizer(draft)
+    uses_recipe = resnet18.apply_recipe(draft, method, weights)
+    if uses_recipe:
+        choose_views_by_appearance(draft, stats, source)
+    has_budget = "budget_minutes" in draft and "max_steps" not in draft
 
-    if "max_steps" not in draft and "budget_minutes" in draft:
-        trial = Draft(draft.values | {"max_steps": TRIAL_STEPS})
-        _resolve_schedule(trial, task, len(source))
-        check_settings(trial.settings(), method, len(source))
-        draft.choose("max_steps", *budget.steps_within_budget(trial.settings(), task, source, started))
-    _resolve_schedule(draft, task, len(source))
-    check_settings(draft.settings(), method, len(source))
-    draft.log_reasons()
+    def complete(draft: Draft, timed: bool = False) -> Draft:
+        """All that is still unset. A budget's steps are timed on a throwaway copy of the run."""
+        resolve_inputs(draft, stats, method.size_rule(draft.backbone))
+        resolve_views(draft, stats)
+        _resolve_layers_and_precision(draft, method)
+        _resolve_batch(draft, method, len(source))
+        _resolve_optimizer(draft)
+        if timed:
+            trial = complete(Draft(draft.values | {"max_steps": TRIAL_STEPS}))
+            draft.choose("max_steps", *budget.steps_within_budget(trial.settings(), task, source, started))
+        _resolve_schedule(draft, task, len(source), uses_recipe)
+        check_settings(draft.settings(), method, len(source))
+        return draft
+
+    if uses_recipe and has_budget and dist.get_device().type == "cpu":
+        # A CPU's minutes allow few steps, so time the cheapest run, and make it only as much larger as they afford.
+        cheapest = Draft(draft.values, draft.reasons)
+        resnet18.scale_to_budget(cheapest, flags, stats, len(source), cheapest_steps=0)
+        complete(cheapest, timed=True)
+        if not resnet18.affords_more(cheapest["max_steps"]):
+            cheapest.log_reasons()
+            return cheapest.settings()
+        resnet18.scale_to_budget(draft, flags, stats, len(source), cheapest["max_steps"])
+    complete(draft, timed=has_budget).log_reasons()
     return draft.settings()
 
 
@@ -115,7 +131,7 @@ def _resolve_optimizer(draft: Draft) -> None:
     draft.choose("wd", decay, "likewise")
 
 
-def _resolve_schedule(draft: Draft, task: Task, images: int) -> None:
+def _resolve_schedule(draft: Draft, task: Task, images: int, uses_recipe: bool) -> None:
     """The length, and all that depends on it."""
     epoch_steps = images // draft["bs"]
     if "max_steps" not in draft:
@@ -127,7 +143,8 @@ def _resolve_schedule(draft: Draft, task: Task, images: int) -> None:
     draft.choose("ep", float(f"{steps / epoch_steps:.4g}"))
     warmup_epochs = float(f"{min(10, 0.05 * steps / epoch_steps):.3g}")
     draft.choose("wp_ep", warmup_epochs, "a twentieth of the run, and at most 10 epochs")
-    for name, (value, reason) in task.model_class.resolve(RunSize(images, steps, draft["bs"], draft.backbone)).items():
+    size = RunSize(images, steps, draft["bs"], draft.backbone, uses_recipe)
+    for name, (value, reason) in task.model_class.resolve(size).items():
         draft.choose(name, value, reason)
     _resolve_intervals(draft, task.least_scores)
 

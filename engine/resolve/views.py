@@ -1,9 +1,32 @@
 """The views that suit the images."""
 
 from diptych import dist
-from diptych.data.pixels import DataStats
+from diptych.data.pixels import DataStats, PixelFormat
+from diptych.data.sources.source import Source
+from diptych.data.views.appearance import measure_appearance
 from diptych.data.views.params import PRESETS
 from diptych.engine.resolve.draft import Draft
+
+
+def choose_views_by_appearance(draft: Draft, stats: DataStats, source: Source) -> None:
+    """Turns where the images have no up, and no change of colour where colour is likely the signal. Collective."""
+    if "views" in draft or stats.channels not in (1, 3):
+        return
+    found = dist.on_master(lambda: measure_appearance(source, PixelFormat(stats.channels, stats.value_range)))
+    change = f"upside down they change {found.mirror_ratio:.2f} times as much as mirrored"
+    if stats.grey:
+        draft.choose("views", "grey", "the images have no colour")
+        if not found.has_up:
+            draft.choose("rotate_p", 1.0, f"the images have no up: {change}")
+    elif not found.has_up:
+        reason = f"the images have no up ({change}), and in such images colour is usually the signal"
+        draft.choose("views", "microscopy", reason)
+    else:
+        draft.choose("views", "photos", f"the images have an up: {change}")
+        if found.has_one_hue:
+            draft.choose("hue", 0.0, "the images share one hue, so a difference in colour is likely the signal")
+            draft.choose("saturation", 0.0, "likewise")
+            draft.choose("grey_p", 0.0, "likewise")
 
 
 def resolve_views(draft: Draft, stats: DataStats) -> None:

@@ -18,6 +18,7 @@ from diptych.engine.training.step import Stepper
 from diptych.engine.training.tasks import Task
 from diptych.models.backbones.blocks import train_last_blocks
 from diptych.models.backbones.encoders import get_encoder, probe_width, seed_weights
+from diptych.models.backbones.resnet_start import apply_start
 from diptych.models.layers.norms import freeze_batch_norms, group_batch_norms
 from diptych.models.methods.base import Method
 from diptych.utils import hardware
@@ -33,6 +34,7 @@ def build_encoder(settings: Settings, task: Task) -> nn.Module:
     encoder: Any = get_encoder(
         name, channels=inputs.channels, stem=settings.backbone.stem, input_size=inputs.input_size, drop_path=layers.dp
     )
+    apply_start(encoder, layers.resnet_start)
     if settings.views.small_views:
         small_size, _ = _view_maker(settings).crops[-1]
         probe_width(encoder, name, inputs.channels, small_size, "--small_size")

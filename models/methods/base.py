@@ -29,6 +29,7 @@ class RunSize:
     steps: int
     batch: int
     backbone: Description
+    uses_resnet18_recipe: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Method(nn.Module):
     couples_batch = False  # whether `loss` must see the whole batch at once
     recomputes_encoder = False  # whether it takes care of --grad_checkpoint itself
     demo_model = "ws_quick32"  # the backbone for the bundled images
+    resnet18_recipe: str | None = None  # further defaults for a ResNet-18, where the user has chosen no optimizer
 
     @classmethod
     def size_rule(cls, backbone: Description) -> tuple[int, int]:

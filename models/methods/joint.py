@@ -25,6 +25,7 @@ class JointSettings:
     proj_hidden: int | None  # None: the encoder's width
     proj_dim: int
     proj_norm: str
+    proj_out_bn: bool
     proj_ws: bool
 
 
@@ -50,6 +51,8 @@ class JointEmbedding(Method):
         self.projector = MLP(
             width, self.hidden, settings.proj_dim, settings.proj_layers, settings.proj_norm, settings.proj_ws
         )
+        if settings.proj_out_bn:  # centred embeddings cannot all drift to one place
+            self.projector.append(nn.BatchNorm1d(self.projector.out_width, affine=False))
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         """Each view gets a shuffle of its own, or BatchNorm's groups would give the positives away."""
@@ -99,8 +102,10 @@ class MomentumMethod(JointEmbedding):
 
     def after_step(self, progress: float, ok: Tensor) -> None:
         momentum = self.momentum_end + (self.momentum - self.momentum_end) * (1 + math.cos(math.pi * progress)) / 2
-        average: list[Tensor] = [*self.key_encoder.parameters(), *self.key_projector.parameters()]
-        update_ema(average, [*self.encoder.parameters(), *self.projector.parameters()], momentum, ok)
+        keys = [*self.key_encoder.parameters(), *self.key_projector.parameters()]
+        queries = [*self.encoder.parameters(), *self.projector.parameters()]
+        trained = [place for place, parameter in enumerate(queries) if parameter.requires_grad]
+        update_ema([keys[place] for place in trained], [queries[place] for place in trained], momentum, ok)
 
     def reset_ema(self) -> None:
         self.key_encoder.load_state_dict(self.encoder.state_dict())

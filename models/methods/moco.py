@@ -17,11 +17,13 @@ from diptych.models.methods.joint import MomentumMethod, MomentumSettings
 class MoCoSettings(MomentumSettings):
     queue_size: int
     symmetric: bool
+    batch_negatives: bool
     eqco_alpha: float | None
 
 
 class MoCo(MomentumMethod):
     settings_class = MoCoSettings
+    resnet18_recipe = "moco_resnet18"
     queue: Tensor
     queue_position: Tensor
 
@@ -29,12 +31,15 @@ class MoCo(MomentumMethod):
         super().__init__(encoder, settings)
         size = settings.queue_size
         self.symmetric = settings.symmetric
+        self.batch_negatives = settings.batch_negatives
         self.neg_factor = (settings.eqco_alpha or size) / size
         self.register_buffer("queue", F.normalize(torch.randn(size, self.projector.out_width), dim=1))
         self.register_buffer("queue_position", torch.zeros((), dtype=torch.long))
 
     @classmethod
     def resolve(cls, run: RunSize) -> Choices:
+        if run.uses_resnet18_recipe:
+            return _fresh_keys(run)
         seen = min(run.images // 4, run.steps * run.batch // 16)
         size = min(65536, 2 ** int(math.log2(max(2, seen))))
         reason = "at most a quarter of the images, so that few meet themselves, and renewed 16 times in the run"
@@ -50,9 +55,13 @@ class MoCo(MomentumMethod):
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
         pairs = self.pairs(encodings, inputs)
-        terms = [queue_loss(query, key, self.queue, self.temperature, self.neg_factor) for query, key in pairs]
+        terms = [
+            queue_loss(query, key, self.queue, self.temperature, self.neg_factor, self.batch_negatives)
+            for query, key in pairs
+        ]
         self.new_keys = dist.concat_all_gather(F.normalize(pairs[0][1], dim=1))
-        chance = math.log1p(self.neg_factor * len(self.queue))
+        negatives = len(self.queue) + (len(self.new_keys) - 1 if self.batch_negatives else 0)
+        chance = math.log1p(self.neg_factor * negatives)
         return torch.stack(terms).mean(), {**cosines(*pairs[0]), "chance_loss": chance}
 
     def after_step(self, progress: float, ok: Tensor) -> None:
@@ -61,3 +70,13 @@ class MoCo(MomentumMethod):
         slots = (self.queue_position + torch.arange(len(keys), device=keys.device)) % len(self.queue)
         self.queue[slots] = torch.where(ok, keys, self.queue[slots])
         self.queue_position.add_(ok * len(keys)).remainder_(len(self.queue))
+
+
+def _fresh_keys(run: RunSize) -> Choices:
+    """In a short run the network changes fast, and old keys differ from the queries by their age alone."""
+    momentum = round(min(0.999, max(0.5, 1 - 500 / run.steps)), 4)
+    queue_size = max(1, min(65536, run.images // 4, run.batch * max(1, run.steps // 2000)))
+    return {
+        "momentum": (momentum, "the key network catches up about 500 times in the run, within 0.5 to 0.999"),
+        "queue_size": (queue_size, "a batch for each 2,000 steps of the run, and at most a quarter of the images"),
+    }

@@ -11,6 +11,8 @@ from torch.optim import AdamW
 
 MOMENTUM, ITERATIONS = 0.9, 3
 UPDATE_RMS = 0.2  # about AdamW's, so that both parts can share a rate
+NARROW = 128  # filters
+WIDE_RATE = 1 / 40  # AdamW's share of Muon's rate
 
 
 def orthogonalize(matrix: Tensor, iterations: int = ITERATIONS) -> Tensor:
@@ -24,12 +26,15 @@ def orthogonalize(matrix: Tensor, iterations: int = ITERATIONS) -> Tensor:
 
 
 class Muon(AdamW):
-    """Muon for the groups marked `decays`, which hold the matrices and filters, and AdamW for the rest."""
+    """Muon for the groups marked `decays`, which hold the matrices and filters, and AdamW for the rest.
+
+    A group marked `adamw` stays with AdamW all the same.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in group["params"] if group["decays"] else ():
+            for weight in group["params"] if group["decays"] and not group.get("adamw") else ():
                 if weight.grad is None:
                     continue
                 if not (state := self.state[weight]):
@@ -41,3 +46,17 @@ class Muon(AdamW):
                 weight.sub_(update.reshape(ahead.shape).movedim(-1, 1), alpha=rate)
                 weight.grad = None
         return super().step(closure)
+
+
+def leave_wide_to_adamw(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Groups in which only narrow convolutions get Muon. On a CPU, wide matrices would slow a step by 40%."""
+    divided = []
+    for group in groups:
+        if not group["decays"]:
+            divided.append(group)
+            continue
+        narrow = [weight for weight in group["params"] if weight.ndim == 4 and len(weight) <= NARROW]
+        wide = [weight for weight in group["params"] if weight.ndim != 4 or len(weight) > NARROW]
+        divided.append(group | {"params": narrow})
+        divided.append(group | {"params": wide, "adamw": True, "lr_scale": group["lr_scale"] * WIDE_RATE})
+    return [group for group in divided if group["params"]]

@@ -7,7 +7,7 @@ from timm.optim import Lamb, Lars
 from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
-from diptych.utils.optim.muon import Muon
+from diptych.utils.optim.muon import Muon, leave_wide_to_adamw
 
 
 def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999) -> Optimizer:
@@ -15,6 +15,8 @@ def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999
         return AdamW(groups, betas=(0.9, beta2), fused=True)
     if name == "muon":
         return Muon(groups, betas=(0.9, beta2), foreach=True)
+    if name == "muon_light":
+        return Muon(leave_wide_to_adamw(groups), betas=(0.9, beta2), fused=True)
     if name == "lars":  # leaves out the groups without decay
         return Lars(groups, momentum=0.9, trust_coeff=0.02, trust_clip=True)
     if name == "lamb":
@@ -28,7 +30,7 @@ def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999
 
 def step_if(optimizer: Optimizer, ok: Tensor) -> None:
     """The fused kernels read the flag on the device. For the others the host has to wait for it."""
-    if optimizer.defaults.get("fused"):
+    if optimizer.defaults.get("fused") and not isinstance(optimizer, Muon):
         optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
         optimizer.step()
     elif ok:

@@ -1,0 +1,9 @@
+# What MoCo adds on a ResNet-18, the default, unless --opt or --base_lr is given. Without it, runs of hundreds or a few
+# thousand steps collapse. Tuned on runs of under 500 steps. Its scores: docs/benchmarks.md.
+method: moco
+resnet_start: pooling
+symmetric: true
+batch_negatives: true
+proj_out_bn: true
+temperature: 0.15
+opt: muon_light
