@@ -1,6 +1,11 @@
 """Diptych: self-supervised image pretraining. Run `torchrun main.py --exp_dir D --data_path P`, or see --help.
 
-`train` below is the whole story of a run. The loop that it ends in is `engine/training/loop.py`.
+`train` below is the whole story of a run, and it ends in the loop of `engine/training/loop.py`. The way here is the
+same for every command: `__main__.py` reads the flags, and `api.execute` joins the ranks, checks the command's
+`outputs` and calls its `run`.
+
+A run is all the steps in one folder. A launch is one start of this program, which begins or resumes a run. A
+function is collective if all ranks must call it together.
 """
 
 import sys
@@ -13,8 +18,7 @@ if __name__ != "diptych.main":  # run as a script, or imported by its bare name 
 if __name__ == "__main__":
     from diptych.__main__ import launch
 
-    # It reads the flags, which needs no torch, and for a training command imports this file again and calls `run`.
-    sys.exit(launch())
+    sys.exit(launch())  # before the slow imports below, so that --help is quick
 
 import contextlib
 import logging
@@ -26,6 +30,7 @@ from diptych.__main__ import main as main  # the command line as a function: mai
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Asked, fill
 from diptych.engine.evaluation.monitor import Monitor
+from diptych.engine.outputs import Output
 from diptych.engine.report.summary import summarise_run
 from diptych.engine.resolve import resume
 from diptych.engine.resolve.checks import check_settings
@@ -33,8 +38,7 @@ from diptych.engine.resolve.inputs import log_pixels, pixel_format
 from diptych.engine.resolve.rules import resolve_settings, with_method_defaults
 from diptych.engine.results import Run
 from diptych.engine.run.config_file import write_config
-from diptych.engine.run.contents import is_own_config
-from diptych.engine.run.contents import run_outputs as outputs  # noqa: F401 (the command table asks for it)
+from diptych.engine.run.contents import reads_folders_config, run_outputs
 from diptych.engine.run.folder import RunFolder
 from diptych.engine.tracking.tracker import check_tracker_installed
 from diptych.engine.training import build
@@ -48,15 +52,23 @@ from diptych.utils.console import attached_console
 log = logging.getLogger("diptych")
 
 
+def outputs(asked: Asked) -> list[Output]:
+    return run_outputs(asked)
+
+
 def run(asked: Asked) -> Run:
-    """The commands `pretrain` and `finetune`. The ranks have been joined by now (`engine/process.py`)."""
+    """The commands `pretrain` and `finetune`."""
     with contextlib.closing(RunFolder(Path(asked["exp_dir"]))) as folder:
         train(asked, folder)
     return summarise_run(folder.path)
 
 
 def train(asked: Asked, folder: RunFolder) -> None:
-    """Start or resume a run. Nothing is written until everything that can be refused has been checked."""
+    """Start or resume a run. No file is changed until everything that can be refused has been checked.
+
+    `asked` has only the flags that the user set, and `settings` will have a value for every flag. The `task` is
+    pretraining or classification. It chooses the splits, and the `method` that is built around the encoder.
+    """
     started = time.monotonic()
 
     # Settings and data. A new run resolves its settings from the data, and a resumed run has them in its checkpoint.
@@ -69,8 +81,8 @@ def train(asked: Asked, folder: RunFolder) -> None:
                 f"The run in {folder.path} is finished: {checkpoint.performance_desc}. Nothing was changed. "
                 f"To train it further, use a new --exp_dir with --init_weight {folder.path}"
             )
-            return None
-        folder.lock()
+            return
+        folder.lock()  # now, so that a second launch into a live run is refused before the slow scan
         task = get_task(settings.run.method)
         splits = task.open_splits(settings.data, settings.run.seed)
         resume.check_data(checkpoint, splits.train)
@@ -78,14 +90,16 @@ def train(asked: Asked, folder: RunFolder) -> None:
     else:
         task = get_task(asked.or_default("method"))
         flags = with_method_defaults(asked)
-        weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
+        weights = dist.together(
+            lambda: read_weights(flags.get("init_weight") or "random")
+        )  # fails on all ranks or none
         splits = task.open_splits(fill(DataSettings, flags), asked.or_default("seed"))
         settings = resolve_settings(flags, task, weights, splits.train, started)
     dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
-    images = len(splits.train)
+    image_count = len(splits.train)
     log_pixels(pixel_format(settings.inputs))
     loader = build.build_loader(settings, splits.train, checkpoint.step if checkpoint else 0)
-    monitor = Monitor(task.scored_images(splits, settings), settings)
+    monitor = Monitor(task.scored_images(splits, settings), settings)  # scores the encoder as it learns
 
     # The encoder, the method around it, and the optimizer.
     encoder = build.build_encoder(settings, task)
@@ -93,30 +107,30 @@ def train(asked: Asked, folder: RunFolder) -> None:
     if weights is not None and weights.backbone is not None:
         initialize_weight(method, weights)
         method.reset_ema()
-    for warning in method.warnings(images):
+    for warning in method.warnings(image_count):
         log.warning(warning)
-    stepper = build.build_stepper(settings, method, images)
+    stepper = build.build_stepper(settings, method, image_count)
 
     # From here on the folder is written.
     folder.lock()
     if folder.has_changed():  # another launch saved in the meantime, so go on from there
-        return train(asked, folder)
-    if not is_own_config(asked):
+        train(asked, folder)
+        return
+    if not reads_folders_config(asked):  # an input is never replaced
         folder.write(lambda: write_config(folder.path, settings))
     with (
         attached_console() as console,
-        RunLogger(folder, settings, task.name, images, checkpoint, started) as logger,
+        RunLogger(folder, settings, task.name, image_count, checkpoint, started) as run_logger,
     ):
         console.set_timezone(settings.logging.timezone)
         console.back_up_to(folder.path if dist.is_local_master() else None)
-        saver = Saver(folder, asked, settings, task, splits, stepper, monitor, logger)
-        trainer = Trainer(settings, build.build_feed(settings), stepper, monitor, logger, saver)
+        saver = Saver(folder, asked, settings, task, splits, stepper, monitor, run_logger)
+        trainer = Trainer(settings, build.build_feed(settings), stepper, monitor, run_logger, saver)
         if checkpoint:
             trainer.load_checkpoint(checkpoint)
         del checkpoint, weights  # their tensors have been copied
 
         # The loop.
-        logger.log_beginning(settings, images)
+        run_logger.log_beginning(settings, image_count)
         trainer.run(loader)
-        logger.log_ending()
-    return None
+        run_logger.log_ending()

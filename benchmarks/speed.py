@@ -141,11 +141,11 @@ def time_bare_step(path: str, seconds: float) -> dict:
     with contextlib.closing(build.build_loader(settings, source)) as loader:
         views, labels = feed(next(iter(loader)))
     with FlopCounterMode(display=False) as counter:
-        stepper(1, views, labels)
+        stepper.train_step(1, views, labels)
 
     def time_step(step: Stepper) -> float:
         started = time.perf_counter()
-        bool(step(1, views, labels)["ok"])  # waits for the device
+        bool(step.train_step(1, views, labels)["ok"])  # waits for the device
         return time.perf_counter() - started
 
     times = [(time_step(stepper), time_step(standardized))]  # the first pair does not count

@@ -37,7 +37,8 @@ def _time_step(settings: Settings, task: Task, source: Source, patience: float) 
         while not enough:
             before = time.perf_counter()
             batch = dist.together(lambda: next(batches))
-            bool(stepper(min(len(times) + 1, stepper.schedule.steps), *feed(batch))["ok"])  # waits for the device
+            metrics = stepper.train_step(min(len(times) + 1, stepper.schedule.steps), *feed(batch))
+            bool(metrics["ok"])  # waits for the device
             times.append(time.perf_counter() - before)
             timed = times[WARM_STEPS:]
             enough = dist.broadcast_object(len(timed) >= LEAST_TIMED_STEPS and sum(timed) >= patience)

@@ -8,6 +8,7 @@ from diptych.configs.sections import InputSettings
 from diptych.data.pixels import DataStats, PixelFormat, measure
 from diptych.data.sources.source import Source
 from diptych.engine.resolve.draft import Draft
+from diptych.models.methods.base import SizeRule
 
 log = logging.getLogger("diptych")
 
@@ -28,11 +29,8 @@ def measure_images(draft: Draft, source: Source, glance: bool = False) -> DataSt
     return dist.on_master(lambda: measure(sample, 0, channels=draft["channels"], value_range=draft["pixel_range"]))
 
 
-def resolve_inputs(draft: Draft, stats: DataStats | None, size_rule: tuple[int, int]) -> InputSettings:
-    """What the flags and the weights leave open follows from the images. Without images, it has its usual value.
-
-    `size_rule` is the number that a side must be a multiple of, and the least side.
-    """
+def resolve_inputs(draft: Draft, stats: DataStats | None, size_rule: SizeRule) -> InputSettings:
+    """What the flags and the weights leave open follows from the images. Without images, it has its usual value."""
     unit, least = size_rule
     if stats is None:
         draft.choose("input_size", LARGEST_SIDE // unit * unit)

@@ -29,12 +29,12 @@ def run_outputs(asked: Asked) -> list[Output]:
     }
     if asked.get("profile"):
         tests["trace.json"] = _is_left_by_a_run
-    if is_own_config(asked) and _has_checkpoint_beside_it(folder / NEWEST):
+    if reads_folders_config(asked) and _has_checkpoint_beside_it(folder / NEWEST):
         del tests[config_file.FILE_NAME]  # the run resumes, and leaves that file as it is
     return [Output(folder / name, is_own, "--exp_dir") for name, is_own in tests.items()]
 
 
-def is_own_config(asked: Asked) -> bool:
+def reads_folders_config(asked: Asked) -> bool:
     """Whether --config is the run folder's config.yaml."""
     own = Path(asked["exp_dir"], config_file.FILE_NAME)
     return asked.config_file is not None and os.path.realpath(asked.config_file) == os.path.realpath(own)

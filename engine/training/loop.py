@@ -22,7 +22,7 @@ from diptych.utils.signals import StopRequest
 
 log = logging.getLogger("diptych")
 
-MOST_FAULTY_STEPS = 10  # in a row
+MOST_FAULTY_STEPS = 10  # skipped in a row for a non-finite loss or gradient, before the run gives up
 
 
 class Trainer:
@@ -57,12 +57,12 @@ class Trainer:
             try:
                 self._train(loader)
             except Interrupted as interruption:
-                self.saver.finish(self.step)
+                self.saver.end_launch(self.step)
                 name = signal.Signals(interruption.signal_number).name
                 log.info(f"Stopped by {name} and saved at step {self.step}. Run the same command again to continue.")
                 dist.barrier()  # torchrun kills the other ranks as soon as one exits with a signal's code
                 raise
-            self.saver.finish(self.step)
+            self.saver.end_launch(self.step)
 
     def _train(self, loader: Loader) -> None:
         self.saver.save_if_unsaved(self.step)  # at once, so that the resolved settings are never resolved again
@@ -70,11 +70,12 @@ class Trainer:
         batches = self.logger.showing_progress(_batches_or_error(loader), self.step, self.last_step)
         with tracing(self.saver.folder.path / "trace.json", self.profile) as profiler:
             for batch in batches:
-                views, labels = self.feed(self._agree_to_go_on(batch))
+                batch = self._agree_to_go_on(batch)  # a signal or an error on any rank ends the loop here
                 self.step += 1
-                metrics = self.stepper(self.step, views, labels)
+                views, labels = self.feed(batch)
+                metrics = self.stepper.train_step(self.step, views, labels)
                 self.logger.log_step(self.step, self.stepper.schedule.lr(self.step), metrics)
-                if self.logger.faulty_streak >= MOST_FAULTY_STEPS:
+                if self.logger.faulty_streak >= MOST_FAULTY_STEPS:  # on a GPU, the count lags until a logged step
                     self.saver.write_report()
                     raise Diverged(self.step, self.saver.folder.path)
                 self.logger.pictures.log(self.step, views, labels, self.feed, self.stepper)
@@ -86,7 +87,13 @@ class Trainer:
         """Before each step the ranks share what only one of them may know, so that none stops alone."""
         error = batch if isinstance(batch, UserError) else self.logger.write_error
         unreadable = [] if isinstance(batch, UserError) else self.saver.skipped.not_yet_listed(batch.skipped)
-        news = share_news(News(self.stop.received, self.saver.time_is_up(), unreadable, str(error or "")))
+        own_news = News(
+            signal_number=self.stop.received,
+            save_is_due=self.saver.interval_has_passed(),
+            unreadable=unreadable,
+            error=str(error or ""),
+        )
+        news = share_news(own_news)
         if news.save_is_due:
             self.saver.request_save()
         try:

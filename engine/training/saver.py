@@ -57,15 +57,15 @@ class Saver:
     ) -> None:
         self.folder = folder
         self.intervals = settings.saving
-        self.best_score = task.best_score
+        self.best_by = task.best_by
         self.stepper = stepper
         self.monitor = monitor
         self.logger = logger
         self.skipped = SkippedFiles(folder, splits, monitor.evaluator.skipped)
         # What a checkpoint says about the run.
-        self.args = settings.flatten()
-        self.given = asked.flatten()
-        self.classes = list(splits.train.classes) if task.best_score else None
+        self.args = settings.flatten()  # every resolved setting
+        self.given = asked.flatten()  # the flags of the first launch
+        self.classes = list(splits.train.classes) if task.best_by else None
         self.fingerprint = dist.on_master(lambda: fingerprint(splits.train))
         # When to save next.
         self.saved_step: int | None = None  # None while the folder's checkpoint lacks something
@@ -80,7 +80,7 @@ class Saver:
         self.saved_step = checkpoint.step if self.folder.holds(checkpoint) else None
         self.skipped.write()
 
-    def time_is_up(self) -> bool:
+    def interval_has_passed(self) -> bool:
         """Only the master's clock counts, since all ranks must save at the same step."""
         return dist.is_master() and time.monotonic() >= self.save_at
 
@@ -100,20 +100,23 @@ class Saver:
             self.save(step)
 
     def after_scoring(self, step: int) -> None:
-        self.saved_step = None
-        if self.best_score and step:
-            *earlier, latest = (row.get(self.best_score, -1.0) for row in self.logger.scores if row["step"])
+        self.saved_step = None  # the checkpoint lacks this score
+        if self.best_by and step:
+            *earlier, latest = (row.get(self.best_by, -1.0) for row in self.logger.scores if row["step"])
             if latest > max(earlier, default=-1.0):
                 self._save_classifier(step, "best.pth")
 
-    def finish(self, step: int) -> None:
-        """At the end of a launch, whether or not that is the end of the run."""
+    def end_launch(self, step: int) -> None:
+        """Save and report, whether or not this is also the end of the run."""
         self.save_if_unsaved(step)
         if not self._run_is_finished():  # the last save of a finished run has written it
             self.write_report()
 
     def save(self, step: int) -> None:
-        """A finished run is never touched again, so its last checkpoint comes after all its other files."""
+        """A finished run is never touched again, so its last checkpoint comes after all its other files.
+
+        Raises Diverged instead of replacing a good checkpoint with weights that are not finite, or are suspect.
+        """
         self.logger.flush()
         state = self.stepper.method.state_dict()
         finite = torch.stack([tensor.isfinite().all() for tensor in state.values()]).all()
@@ -129,7 +132,7 @@ class Saver:
             self._save_checkpoint(step)
             self._save_weights(step)
         interval = 60 * self.intervals.save_minutes
-        if self.intervals.save_minutes == SavingSettings.save_minutes:
+        if self.intervals.save_minutes == SavingSettings.save_minutes:  # the default, which a slow disk may stretch
             interval = max(interval, SAVE_SPACING * (time.monotonic() - started))
         self.saved_step = step
         self.requested = False
@@ -169,7 +172,7 @@ class Saver:
         encoder = self.stepper.method.export_modules()["encoder"]
         with self.logger.timing("saving"):
             self.folder.write(lambda: save_weights(plain_state_dict(encoder), self.folder.path / "encoder.pth"))
-            if self.best_score:
+            if self.best_by:
                 self._save_classifier(step, "last.pth")
             self.skipped.write()
 

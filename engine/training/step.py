@@ -19,9 +19,11 @@ from diptych.utils import hardware
 from diptych.utils.optim.optimizers import load_optimizer, make_optimizer, step_if
 from diptych.utils.optim.schedules import Schedule
 
+PREPARE_STREAM = 0  # the order of the images and their stand-ins draw from streams of other numbers
+
 
 class Stepper:
-    """Holds the method, its optimizer and its schedule. Calling it takes one step."""
+    """Holds the method, its optimizer and its schedule."""
 
     def __init__(
         self, method: Method, schedule: Schedule, optimizer: OptimizerSettings, compute: ComputeSettings, seed: int
@@ -30,57 +32,66 @@ class Stepper:
         self.schedule = schedule
         self.seed = seed
         self.clip = optimizer.clip
-        self.parts = compute.accum_steps
+        self.accum_steps = compute.accum_steps
         self.precision = compute.precision
         self.device = dist.get_device()
         if compute.compile:
             method.compile()
-        self.model = dist.data_parallel(method)
+        self.parallel_method = dist.data_parallel(method)  # DDP around it, or with one rank the method itself
         groups = method.parameter_groups(optimizer.layer_decay)
-        self.optimizer = make_optimizer(optimizer.opt, groups, optimizer.ada or 0.999)
+        self.optimizer = make_optimizer(optimizer.opt, groups, beta2=optimizer.ada or 0.999)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.statistics = RunningStatistics(method)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
 
-    def __call__(self, step: int, views: list[Tensor], labels: Tensor) -> Metrics:
-        """The step's figures, the same on all ranks. Tensors stay on the device, so the host need not wait."""
+    def train_step(self, step: int, views: list[Tensor], labels: Tensor) -> Metrics:
+        """The step's metrics, the same on all ranks. They stay tensors on the device, so the host need not wait."""
         self.schedule.apply(self.optimizer, step)
+
+        # Forward and backward, in --accum_steps parts.
         inputs = self.prepare(step, views, labels)
-        parts = [list(part) for part in zip(*(tensor.chunk(self.parts) for tensor in inputs.tensors))]
+        parts = [list(part) for part in zip(*(tensor.chunk(self.accum_steps) for tensor in inputs.tensors))]
         if len(parts) > 1 and self.method.couples_batch:
             metrics = self._backward_coupled(step, parts, inputs)
         else:
             metrics = self._backward(step, parts, inputs)
 
+        # Average the metrics and BatchNorm's batch statistics over the ranks, in one exchange.
         names = [name for name, value in metrics.items() if isinstance(value, Tensor)]
-        figures = torch.stack([torch.as_tensor(metrics[name]).detach() for name in names])
-        shared = dist.allreduce(torch.cat([figures, self.statistics.collect()])) / dist.get_world_size()
+        own_metrics = torch.stack([torch.as_tensor(metrics[name]).detach() for name in names])
+        averages = dist.allreduce(torch.cat([own_metrics, self.statistics.collect()])) / dist.get_world_size()
+        mean_metrics, mean_statistics = averages[: len(names)], averages[len(names) :]
+
+        # Update, if everything is finite. A skipped step changes nothing, which is why the running statistics move
+        # here and not in the forward pass.
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
-        finite = shared.isfinite().all()
-        ok = finite & norm.isfinite()
+        forward_is_finite = averages.isfinite().all()
+        ok = forward_is_finite & norm.isfinite()
         if self.clip > 0:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm, foreach=True)
         step_if(self.optimizer, ok)
         self.optimizer.zero_grad()
-        self.statistics.update_running_stats(shared[len(names) :], ok)
+        self.statistics.update_running_stats(mean_statistics, ok)
         self.method.after_step(step / self.schedule.steps, ok)
-        # In fp16, gradients overflow now and then while the loss scale finds its level. That is no fault.
-        excused = finite & (self.scaler.scale(torch.ones_like(norm)) > 1)
+
+        # In fp16, gradients overflow now and then while the loss scale finds its level. That is no fault, as long as
+        # the scale can still fall. Scaling a 1 reads it without waiting for the device.
+        scale_can_fall = self.scaler.scale(torch.ones_like(norm)) > 1
+        faulty = ~ok & ~(forward_is_finite & scale_can_fall)
         self.scaler.update()
-        means = dict(zip(names, shared[: len(names)].clone()))
-        return metrics | means | {"grad_norm": norm, "ok": ok, "faulty": ~ok & ~excused}
+        return metrics | dict(zip(names, mean_metrics.clone())) | {"grad_norm": norm, "ok": ok, "faulty": faulty}
 
     def prepare(self, step: int, views: list[Tensor], labels: Tensor) -> Inputs:
-        self._reseed(step, self.parts)
-        return self.method.prepare(views, labels, np.random.default_rng([self.seed, 0, step]))
+        self._reseed(step, self.accum_steps)  # the parts are numbered below this, so no part draws the same numbers
+        return self.method.prepare(views, labels, np.random.default_rng([self.seed, PREPARE_STREAM, step]))
 
     def _backward(self, step: int, parts: list[list[Tensor]], inputs: Inputs) -> Metrics:
         """The loss is a mean over images, so each part can go its whole way alone."""
         totals: Metrics = {}
         for number, part in enumerate(parts):
             with self._sharing_gradients(number == len(parts) - 1):
-                encodings = self._encode(self.model, step, number, part)
+                encodings = self._encode(self.parallel_method, step, number, part)
                 loss, metrics = self.method.loss(encodings, inputs._replace(tensors=part))
                 self.scaler.scale(loss / len(parts)).backward()
             for name, value in {"loss": loss.detach(), **metrics}.items():
@@ -88,7 +99,10 @@ class Stepper:
         return totals
 
     def _backward_coupled(self, step: int, parts: list[list[Tensor]], inputs: Inputs) -> Metrics:
-        """Encode without a graph, differentiate the whole batch's loss, then encode each part again to pass that on."""
+        """Encode without a graph, differentiate the whole batch's loss, then encode each part again to pass that on.
+
+        This is known as gradient caching. BatchNorm sees each group twice, which leaves the mean over groups as it is.
+        """
         with torch.no_grad():
             pieces = [self._encode(self.method, step, number, part) for number, part in enumerate(parts)]
         whole = {name: torch.cat([piece[name] for piece in pieces]).requires_grad_() for name in pieces[0]}
@@ -97,7 +111,7 @@ class Stepper:
         gradients = {name: rows.grad.chunk(len(parts)) for name, rows in whole.items() if rows.grad is not None}
         for number, part in enumerate(parts):
             with self._sharing_gradients(number == len(parts) - 1):
-                encodings = self._encode(self.model, step, number, part)
+                encodings = self._encode(self.parallel_method, step, number, part)
                 names = [name for name in gradients if encodings[name].requires_grad]
                 torch.autograd.backward([encodings[n] for n in names], [gradients[n][number] for n in names])
         return {"loss": loss.detach(), **metrics}
@@ -119,7 +133,7 @@ class Stepper:
 
     @contextlib.contextmanager
     def _sharing_gradients(self, now: bool) -> Iterator[None]:
-        model: Any = self.model
+        model: Any = self.parallel_method
         with contextlib.nullcontext() if now or model is self.method else model.no_sync():
             yield
 

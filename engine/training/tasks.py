@@ -24,7 +24,7 @@ class Task(ABC):
     name: str  # the command's, which also heads TensorBoard's tags
     model_class: type[Method]
     least_scores: int  # after step 0, if the interval between scores is fitted
-    best_score: str | None = None  # a task that has one saves its classifier as best.pth and last.pth
+    best_by: str | None = None  # the score that picks best.pth; only a task that has one saves a classifier
 
     @abstractmethod
     def open_splits(self, data: DataSettings, seed: int) -> Splits: ...
@@ -62,7 +62,7 @@ class Classification(Task):
     name = "finetune"
     model_class = Classifier
     least_scores = 4
-    best_score = "val_top1"
+    best_by = "val_top1"
 
     def open_splits(self, data: DataSettings, seed: int) -> Splits:
         return open_labelled(data, seed)

@@ -21,6 +21,13 @@ class Inputs(NamedTuple):
     orders: Sequence[Tensor] = ()  # the shuffles that the loss must undo
 
 
+class SizeRule(NamedTuple):
+    """What the side of a fitted input size must be."""
+
+    multiple_of: int
+    at_least: int
+
+
 @dataclass(frozen=True)
 class RunSize:
     """What a method's defaults may depend on."""
@@ -51,13 +58,14 @@ class Method(nn.Module):
     resnet18_recipe: str | None = None  # further defaults for a ResNet-18, where the user has chosen no optimizer
 
     @classmethod
-    def size_rule(cls, backbone: Description) -> tuple[int, int]:
-        """A fitted input size is a multiple of the first number, and at least the second."""
-        return (backbone.stride, 2 * backbone.stride) if backbone.family == "vit" else (1, 16)
+    def size_rule(cls, backbone: Description) -> SizeRule:
+        if backbone.family == "vit":
+            return SizeRule(multiple_of=backbone.stride, at_least=2 * backbone.stride)
+        return SizeRule(multiple_of=1, at_least=16)
 
     @classmethod
     def backbone_defaults(cls, backbone: Description) -> dict[str, float]:
-        """The values of --dp and --ada where those are 0."""
+        """The drop path rate (--dp) and Adam's beta2 (--ada), for where those flags are 0."""
         return {"dp": 0.0, "ada": 0.999}
 
     @classmethod
@@ -103,6 +111,7 @@ class Method(nn.Module):
         return {}
 
     def forward(self, tensors: list[Tensor]) -> Encodings:
+        """DDP and torch.compile wrap `forward`, so that is how `encode` is called."""
         return self.encode(tensors)
 
 

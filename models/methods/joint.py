@@ -39,7 +39,7 @@ class JointEmbedding(Method):
     """Every view goes through the encoder and the projector. A subclass adds the `loss`."""
 
     settings_class: ClassVar[Any] = JointSettings
-    view_counts = range(2, 65)
+    view_counts = range(2, 65)  # the upper end only catches a mistyped flag
     couples_batch = True
 
     def __init__(self, encoder: nn.Module, settings: JointSettings) -> None:
@@ -47,15 +47,15 @@ class JointEmbedding(Method):
         self.encoder = encoder
         self.temperature = settings.temperature
         width = self.encoder.feature_width
-        self.hidden = settings.proj_hidden or width
+        self.hidden_width = settings.proj_hidden or width
         self.projector = MLP(
-            width, self.hidden, settings.proj_dim, settings.proj_layers, settings.proj_norm, settings.proj_ws
+            width, self.hidden_width, settings.proj_dim, settings.proj_layers, settings.proj_norm, settings.proj_ws
         )
         if settings.proj_out_bn:  # centred embeddings cannot all drift to one place
             self.projector.append(nn.BatchNorm1d(self.projector.out_width, affine=False))
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
-        """Each view gets a shuffle of its own, or BatchNorm's groups would give the positives away."""
+        """MoCo's shuffling BN. Two views that shared a BatchNorm group could be matched by its statistics alone."""
         shuffled, orders = zip(*(BatchShuffleDDP.shuffle(view, int(rng.integers(2**32))) for view in views))
         return Inputs(list(shuffled), orders)
 
@@ -63,13 +63,14 @@ class JointEmbedding(Method):
         return self.projector(self.encoder(images_bchw))
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
-        return embed("z", self.project, dict(enumerate(tensors)))
+        return encode_views("z", self.project, dict(enumerate(tensors)))
 
 
 class MomentumMethod(JointEmbedding):
     """The key network is a moving average of the query network, and sees the first two views."""
 
     settings_class: ClassVar[Any] = MomentumSettings
+    symmetric = True  # otherwise view 1 is the only key, and is no query
 
     def __init__(self, encoder: nn.Module, settings: MomentumSettings) -> None:
         super().__init__(encoder, settings)
@@ -77,7 +78,6 @@ class MomentumMethod(JointEmbedding):
         self.momentum_end = self.momentum if settings.momentum_end is None else settings.momentum_end
         self.key_encoder = copy.deepcopy(self.encoder).requires_grad_(False)
         self.key_projector = copy.deepcopy(self.projector).requires_grad_(False)
-        self.symmetric = True
 
     @classmethod
     def resolve(cls, run: RunSize) -> Choices:
@@ -91,9 +91,11 @@ class MomentumMethod(JointEmbedding):
         return self.key_projector(self.key_encoder(images_bchw))
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
+        views = dict(enumerate(tensors))
+        key_views = {0: views[0], 1: views[1]} if self.symmetric else {1: views.pop(1)}
         with torch.no_grad():  # first, so that its activations are gone before the queries' are kept
-            keys = embed("k", self.key, {i: tensors[i] for i in ((0, 1) if self.symmetric else (1,))})
-        return keys | embed("q", self.query, {i: view for i, view in enumerate(tensors) if self.symmetric or i != 1})
+            keys = encode_views("k", self.key, key_views)
+        return keys | encode_views("q", self.query, views)
 
     def pairs(self, encodings: Encodings, inputs: Inputs) -> list[tuple[Tensor, Tensor]]:
         """Each view's query with each other view's key."""
@@ -118,14 +120,17 @@ class PredictorMethod(MomentumMethod):
     def __init__(self, encoder: nn.Module, settings: MomentumSettings) -> None:
         super().__init__(encoder, settings)
         width = self.projector.out_width
-        self.predictor = MLP(width, self.hidden, width, 2, settings.proj_norm, settings.proj_ws)
+        self.predictor = MLP(width, self.hidden_width, width, 2, settings.proj_norm, settings.proj_ws)
 
     def query(self, images_bchw: Tensor) -> Tensor:
         return self.predictor(self.project(images_bchw))
 
 
-def embed(prefix: str, network: Callable[[Tensor], Tensor], views: dict[int, Tensor]) -> Encodings:
-    """Run `network` once for all views of a size. BatchNorm's groups keep the views apart."""
+def encode_views(prefix: str, network: Callable[[Tensor], Tensor], views: dict[int, Tensor]) -> Encodings:
+    """Each view's result, named by the prefix and the view's number: "q0", "q1" and so on.
+
+    `network` runs once for all views of a size. BatchNorm's groups keep the views apart.
+    """
     results: Encodings = {}
     for _, run in itertools.groupby(views, key=lambda i: views[i].shape):
         numbers = list(run)
@@ -135,7 +140,7 @@ def embed(prefix: str, network: Callable[[Tensor], Tensor], views: dict[int, Ten
 
 
 def in_order(prefix: str, encodings: Encodings, inputs: Inputs) -> dict[int, Tensor]:
-    """The encodings that `embed` made under `prefix`, by view, with the shuffles undone."""
+    """The encodings that `encode_views` made under `prefix`, by view, with the shuffles undone."""
     return {
         i: BatchShuffleDDP.unshuffle(encodings[f"{prefix}{i}"], order)
         for i, order in enumerate(inputs.orders)

@@ -1,4 +1,11 @@
-"""MoCo v2: a query picks its key out of a queue of earlier keys."""
+"""MoCo v2: a query picks its key out of a queue of earlier keys.
+
+q = projector(encoder(view 0))                  `MomentumMethod.encode`, in joint.py
+k = key_projector(key_encoder(view 1))          likewise, without a gradient
+loss = cross-entropy of [q.k, q.queue] / T      `loss` below, with `queue_loss` in losses.py
+key networks = m * key + (1 - m) * query        `MomentumMethod.after_step`
+k enters the queue                              `after_step` below
+"""
 
 import math
 from dataclasses import dataclass
@@ -26,13 +33,14 @@ class MoCo(MomentumMethod):
     resnet18_recipe = "moco_resnet18"
     queue: Tensor
     queue_position: Tensor
+    new_keys: Tensor  # handed from `loss` to `after_step` within one step, and never saved
 
     def __init__(self, encoder: nn.Module, settings: MoCoSettings) -> None:
         super().__init__(encoder, settings)
         size = settings.queue_size
         self.symmetric = settings.symmetric
         self.batch_negatives = settings.batch_negatives
-        self.neg_factor = (settings.eqco_alpha or size) / size
+        self.neg_factor = (settings.eqco_alpha or size) / size  # EqCo: the negatives' weight
         self.register_buffer("queue", F.normalize(torch.randn(size, self.projector.out_width), dim=1))
         self.register_buffer("queue_position", torch.zeros((), dtype=torch.long))
 
@@ -40,8 +48,8 @@ class MoCo(MomentumMethod):
     def resolve(cls, run: RunSize) -> Choices:
         if run.uses_resnet18_recipe:
             return _fresh_keys(run)
-        seen = min(run.images // 4, run.steps * run.batch // 16)
-        size = min(65536, 2 ** int(math.log2(max(2, seen))))
+        most = min(run.images // 4, run.steps * run.batch // 16)
+        size = min(65536, 2 ** int(math.log2(max(2, most))))
         reason = "at most a quarter of the images, so that few meet themselves, and renewed 16 times in the run"
         return super().resolve(run) | {"queue_size": (size, reason)}
 
@@ -59,9 +67,10 @@ class MoCo(MomentumMethod):
             queue_loss(query, key, self.queue, self.temperature, self.neg_factor, self.batch_negatives)
             for query, key in pairs
         ]
+        # One key of each image enters the queue, also in the symmetric form, so the queue spans as many images.
         self.new_keys = dist.concat_all_gather(F.normalize(pairs[0][1], dim=1))
         negatives = len(self.queue) + (len(self.new_keys) - 1 if self.batch_negatives else 0)
-        chance = math.log1p(self.neg_factor * negatives)
+        chance = math.log1p(self.neg_factor * negatives)  # the loss of guessing
         return torch.stack(terms).mean(), {**cosines(*pairs[0]), "chance_loss": chance}
 
     def after_step(self, progress: float, ok: Tensor) -> None:

@@ -111,7 +111,7 @@ def test_a_read_only_folder_is_refused_before_training(half, base):
 
 
 def signal_at(step, rank, number, target="self"):
-    original = Stepper.__call__
+    original = Stepper.train_step
 
     def call(self, now, *args):
         if (now, dist.get_rank()) == (step, rank):
@@ -121,7 +121,7 @@ def signal_at(step, rank, number, target="self"):
                 process.send_signal(number)
         return original(self, now, *args)
 
-    Stepper.__call__ = call
+    Stepper.train_step = call
 
 
 def test_a_second_launch_is_refused_while_the_first_lives_and_not_once_it_is_dead(half, stored):
@@ -177,7 +177,7 @@ def test_a_killed_loader_process_ends_the_run_with_a_checkpoint(base, stored, tm
 
 def poison(steps, where):
     """A NaN on rank 1 alone: in its images, or in a gradient under a finite loss."""
-    call, loss = Stepper.__call__, MoCo.loss
+    call, loss = Stepper.train_step, MoCo.loss
 
     def poisoned_call(self, step, views, labels):
         self.method.poisoned = step in steps and dist.get_rank() == 1
@@ -191,7 +191,7 @@ def poison(steps, where):
             value.register_hook(lambda gradient: gradient * torch.nan)
         return value, metrics
 
-    Stepper.__call__, MoCo.loss = poisoned_call, poisoned_loss
+    Stepper.train_step, MoCo.loss = poisoned_call, poisoned_loss
 
 
 @pytest.mark.parametrize(("where", "opt"), [("images", "adamw"), ("gradient", "sgd"), ("gradient", "lamb")])
@@ -216,7 +216,7 @@ def test_lasting_nan_stops_the_run_with_the_last_good_checkpoint(base, tmp_path)
 
 
 def ask_for_too_much_memory():
-    Stepper.__call__ = lambda *_: torch.empty(2**55)
+    Stepper.train_step = lambda *_: torch.empty(2**55)
 
 
 def test_out_of_memory_names_the_flags_that_help(base, tmp_path):

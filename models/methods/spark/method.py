@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.models.backbones.description import Description
-from diptych.models.methods.base import Choices, Encodings, Inputs, Method, Metrics, RunSize
+from diptych.models.methods.base import Choices, Encodings, Inputs, Method, Metrics, RunSize, SizeRule
 from diptych.models.methods.spark.decoder import Decoder
 from diptych.models.methods.spark.sparse import Cells, SparseEncoder
 
@@ -62,8 +62,8 @@ class SparK(Method):
         return self.sparse_encoder.sp_cnn
 
     @classmethod
-    def size_rule(cls, backbone: Description) -> tuple[int, int]:
-        return backbone.stride, max(32, 2 * backbone.stride)
+    def size_rule(cls, backbone: Description) -> SizeRule:
+        return SizeRule(multiple_of=backbone.stride, at_least=max(32, 2 * backbone.stride))
 
     @classmethod
     def backbone_defaults(cls, backbone: Description) -> dict[str, float]:
