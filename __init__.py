@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from diptych.api import (
+        auto,
         check,
         compare,
         embed,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from diptych.configs.errors import UserError
     from diptych.engine.evaluation.encoder import Encoder as Encoder
     from diptych.engine.results import (
+        BestEncoder,
         ComparedWeights,
         Comparison,
         DataCheck,
@@ -42,9 +44,9 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
-    "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "PackedCopy", "Predictions", "Run", "Scores",
-    "UserError", "check", "compare", "embed", "export", "finetune", "knn", "linear", "load_encoder", "pack", "predict",
-    "pretrain", "report",
+    "BestEncoder", "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "PackedCopy", "Predictions",
+    "Run", "Scores", "UserError", "auto", "check", "compare", "embed", "export", "finetune", "knn", "linear",
+    "load_encoder", "pack", "predict", "pretrain", "report",
 ]  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
 from diptych.configs.settings import FLAGS, Asked, InMemory
 from diptych.engine.results import ComparedWeights as ComparedWeights
-from diptych.engine.results import Comparison, DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
+from diptych.engine.results import BestEncoder, Comparison, DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
 
 if TYPE_CHECKING:
     from diptych.engine.evaluation.encoder import Encoder
@@ -35,6 +35,17 @@ def _lists_its_flags(function: Function) -> Function:
     parts = [summary + "\n" + textwrap.dedent(details), "Keywords:\n" + textwrap.indent("\n".join(lines), "    ")]
     function.__doc__ = "\n\n".join(part.strip() for part in parts)
     return function
+
+
+@_lists_its_flags
+def auto(
+    *, exp_dir: PathLike, data_path: Images | None = None, budget_minutes: float | None = None, **flags: Any
+) -> BestEncoder:
+    """Find and train the best encoder for these images within the budget. The same call again resumes the search.
+
+    A few labelled images, as `eval_path`, let it choose among its candidates and check the result.
+    """
+    return _call("auto", exp_dir=exp_dir, data_path=data_path, budget_minutes=budget_minutes, **flags)
 
 
 @_lists_its_flags
@@ -106,7 +117,7 @@ def pack(*, data_path: Images, out: PathLike, **flags: Any) -> PackedCopy:
 
 
 @_lists_its_flags
-def report(*, exp_dir: PathLike, **flags: Any) -> Run:
+def report(*, exp_dir: PathLike, **flags: Any) -> Run | BestEncoder:
     """Draw a run's report.html again from its folder."""
     return _call("report", exp_dir=exp_dir, **flags)
 
@@ -131,15 +142,14 @@ def import_command(command: str) -> ModuleType:
 
 def execute(command: str, asked: Asked) -> Any:
     """What the functions above and the command line share."""
-    module = import_command(command)
-    from diptych.engine.outputs import check_outputs
+    import_command(command)
+    from diptych.engine.commands import run_command
     from diptych.engine.process import command_scope
     from diptych.utils.files import explaining_odd_paths
 
     paths = [asked[name] for name in ("out", "exp_dir") if name in asked]
     with command_scope(asked.section(ComputeSettings), asked.get("timezone")), explaining_odd_paths(paths):
-        check_outputs(module.outputs(asked), asked)
-        return module.run(asked)
+        return run_command(command, asked)
 
 
 def _call(command: str, **flags: Any) -> Any:

@@ -46,7 +46,7 @@ from diptych.engine.training.loop import Trainer
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.saver import Saver
 from diptych.engine.training.tasks import get_task
-from diptych.engine.weights import initialize_weight, read_weights
+from diptych.engine.weights import initialize_weight, read_weights, single_network
 from diptych.utils.console import attached_console
 
 log = logging.getLogger("diptych")
@@ -93,6 +93,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
         weights = dist.together(
             lambda: read_weights(flags.get("init_weight") or "random")
         )  # fails on all ranks or none
+        weights = single_network(weights, "training takes one")
         splits = task.open_splits(fill(DataSettings, flags), asked.or_default("seed"))
         settings = resolve_settings(flags, task, weights, splits.train, started)
     dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))

@@ -32,6 +32,16 @@ _WEIGHTS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.I
 _FROZEN = (*_IMAGES, *_WEIGHTS, "exp_dir", "bs", "precision", "dataloader_workers", "timeout", "timezone", "overwrite")
 
 COMMANDS = {
+    "auto": Command(
+        "diptych.engine.commands.auto",
+        "Find and train the best encoder for these images within a budget, or resume.",
+        needs=("exp_dir",),
+        flags=(
+            *("exp_dir", "exp_name", "seed", "init_weight", "budget_minutes", *_IMAGES, "eval_path", "stream"),
+            *("channels", "pixel_range", "views", "precision", "dataloader_workers", "timeout", "timezone"),
+            "overwrite",
+        ),
+    ),
     "pretrain": Command(
         "diptych.main",
         "Pretrain an encoder on unlabelled images, or resume. This is the default command.",

@@ -27,6 +27,22 @@ class Run:
 
 
 @dataclass(frozen=True)
+class BestEncoder:
+    """The folder of a search by `auto`, and what its report says."""
+
+    path: Path
+    """The folder, which any command takes as `init_weight`."""
+    scores: dict[str, float]
+    """The few-label scores of the result and its baselines. Empty without labels."""
+    verdict: str
+    """The report's first sentence."""
+    outcome: str
+    """The verdict in a word or two, such as "better" or "cannot tell"."""
+    parts: list[str]
+    """The networks whose features are joined."""
+
+
+@dataclass(frozen=True)
 class Scores:
     """How well frozen features tell the held-out images' classes."""
 

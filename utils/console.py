@@ -70,6 +70,18 @@ def find_timezone(name: str | None) -> tzinfo | None:
 
 
 @contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Only errors are said, for a step whose other lines would repeat what is said elsewhere."""
+    log = logging.getLogger("diptych")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@contextlib.contextmanager
 def attached_console() -> Iterator[Console]:
     """Send Diptych's log and Python's warnings to the console. Inside another such block, it is the same console."""
     log = logging.getLogger("diptych")

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.settings import Asked
-from diptych.engine.evaluation.frozen import build_backbone, resolve_frozen
+from diptych.engine.evaluation.frozen import build_backbone, build_joined, resolve_frozen
 from diptych.engine.export import TARGETS
 from diptych.engine.export.base import Model
 from diptych.engine.outputs import Output
 from diptych.engine.results import Export
-from diptych.engine.weights import Weights, read_weights
+from diptych.engine.weights import Weights, read_weights, single_network
+from diptych.engine.weights.base import SETTINGS, Joined
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.names import plain_name
@@ -47,7 +48,9 @@ def _export(asked: Asked) -> Export:
     target = TARGETS[asked["format"]]
     out = Path(asked["out"]).resolve()
     weights = read_weights(asked["init_weight"])
-    trained, model = _build(asked, weights, target.JOINS_FEATURES)
+    if not target.JOINS_FEATURES or any(name in asked for name in SETTINGS):
+        weights = single_network(weights, "only --format onnx, with no flag about the model, holds them all")
+    trained, model = _build_joined(weights.joined) if weights.joined else _build(asked, weights, target.JOINS_FEATURES)
     if reason := target.obstacle(model):
         able = [name for name, other in TARGETS.items() if not other.obstacle(model)]
         raise UserError(f"{asked['format']} cannot hold {model.name}: {reason}. Use --format {' or '.join(able)}.")
@@ -113,6 +116,23 @@ def _build(asked: Asked, weights: Weights, joins_features: bool) -> tuple[nn.Mod
         std=list(inputs.std),
         pixel_range=inputs.pixel_range,
         method=weights.method,
+    )
+
+
+def _build_joined(joined: Joined) -> tuple[nn.Module, Model]:
+    inputs = joined.inputs
+    return build_joined(joined, torch.float32), Model(
+        name=" + ".join(part.weights.settings["model"] for part in joined.parts),
+        encoder=build_joined(joined, torch.float32, for_export=True),
+        head=None,
+        classes=[],
+        stem="standard",
+        channels=inputs.channels,
+        size=inputs.input_size,
+        mean=list(inputs.mean),
+        std=list(inputs.std),
+        pixel_range=inputs.pixel_range,
+        method=None,
     )
 
 

@@ -7,8 +7,10 @@ from diptych import dist
 from diptych.configs.settings import Asked
 from diptych.engine.outputs import Output
 from diptych.engine.report import page
+from diptych.engine.report.search_page import summarise_search, write_search_report
 from diptych.engine.report.summary import summarise_run
-from diptych.engine.results import Run
+from diptych.engine.results import BestEncoder, Run
+from diptych.engine.run.search_file import read_search
 
 log = logging.getLogger("diptych")
 
@@ -17,8 +19,11 @@ def outputs(asked: Asked) -> list[Output]:
     return [Output(Path(asked["exp_dir"], page.FILE_NAME), page.is_own, "--exp_dir")]
 
 
-def run(asked: Asked) -> Run:
+def run(asked: Asked) -> Run | BestEncoder:
     folder = Path(asked["exp_dir"])
+    if search := dist.on_master(lambda: read_search(folder)):
+        log.info(dist.on_master(lambda: write_search_report(folder, search)).headline)
+        return summarise_search(folder, search)
     log.info(dist.on_master(lambda: page.write_report(folder)).headline)
     log.info(f"Wrote {folder / page.FILE_NAME}")
     return summarise_run(folder)

@@ -15,7 +15,7 @@ from diptych.data.decoding.formats import Unreadable
 from diptych.data.decoding.libraries import configured_for_decoding
 from diptych.data.sources.arrays import to_pixels
 from diptych.data.views.maker import EvalTransform, normalize
-from diptych.engine.evaluation.frozen import PIXELS, build_network, resolve_frozen
+from diptych.engine.evaluation.frozen import PIXELS, build_frozen
 from diptych.engine.images import open_images
 from diptych.engine.resolve.inputs import pixel_format
 from diptych.engine.weights import read_weights
@@ -61,5 +61,4 @@ def load_encoder(asked: Asked) -> Encoder:
     with attached_console(), keeping_random_state(torch.device("cpu")), configured_for_decoding():
         weights = PIXELS if asked["init_weight"] == "pixels" else read_weights(asked["init_weight"])
         source = open_images(asked.section(DataSettings)).all if "data_path" in asked else None
-        backbone, inputs = resolve_frozen(asked, weights, source, each_image_alone=True)
-        return Encoder(build_network(backbone, inputs, weights, asked.or_default("seed")), inputs).eval()
+        return Encoder(*build_frozen(asked, weights, source, torch.float32, each_image_alone=True)).eval()

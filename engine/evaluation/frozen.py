@@ -14,12 +14,16 @@ from diptych.data.sources.source import Source
 from diptych.engine.evaluation.evaluator import Evaluator
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, resolve_backbone, resolve_inputs
-from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights
+from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights, single_network
+from diptych.engine.weights.base import SETTINGS, Joined
 from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.backbones.features import with_features
+from diptych.models.backbones.joined import Adapter, JoinedEncoder, Standardize
 from diptych.models.backbones.raw_pixels import RawPixels
+from diptych.models.backbones.vit import for_one_size
 from diptych.models.layers.convolutions import Conv2d
 from diptych.models.methods.base import Method
+from diptych.utils import hardware
 
 log = logging.getLogger("diptych")
 
@@ -70,34 +74,62 @@ def build_backbone(
     return encoder
 
 
-def build_network(
-    backbone: BackboneSettings, inputs: InputSettings, weights: Weights, seed: int, dtype: torch.dtype = torch.float32
-) -> nn.Module:
-    """From normalised images to features."""
+def build_frozen(
+    flags: Values, weights: Weights, source: Source | None, dtype: torch.dtype, each_image_alone: bool = False
+) -> tuple[nn.Module, InputSettings]:
+    """The module from normalised images to features, on the CPU, and how those images are to be prepared."""
+    if changed := [name for name in SETTINGS if name in flags and name != "pixel_range"]:
+        weights = single_network(weights, f"--{changed[0]} is about one network")
+    if weights.joined:
+        inputs = weights.joined.inputs
+        inputs = dataclasses.replace(inputs, pixel_range=flags.get("pixel_range", inputs.pixel_range))
+        log.info(f"An encoder of {len(weights.joined.parts)} part(s), at {'x'.join(map(str, inputs.input_size))}.")
+        return build_joined(weights.joined, dtype), inputs
+    backbone, inputs = resolve_frozen(flags, weights, source, each_image_alone)
+    log.info(f"{'Raw pixels' if weights is PIXELS else backbone.model} at {'x'.join(map(str, inputs.input_size))}.")
     if weights is PIXELS:
-        return RawPixels()
-    return with_features(build_backbone(backbone, inputs, weights, seed, dtype), backbone.features)
+        return RawPixels(), inputs
+    encoder = build_backbone(backbone, inputs, weights, flags.get("seed", 0), dtype)
+    return with_features(encoder, backbone.features), inputs
+
+
+def build_joined(joined: Joined, dtype: torch.dtype, for_export: bool = False) -> nn.Module:
+    parts = []
+    for part in joined.parts:
+        backbone, inputs = resolve_frozen({}, part.weights, source=None)
+        encoder = build_backbone(backbone, inputs, part.weights, seed=0, dtype=dtype)
+        if for_export:
+            encoder = for_one_size(_with_fixed_weights(encoder), inputs.input_size)
+        standardize = Standardize(part.mean, part.scale, part.repeats)
+        parts.append(
+            nn.Sequential(Adapter(joined.inputs, inputs), with_features(encoder, backbone.features), standardize)
+        )
+    return JoinedEncoder(parts).to(dtype).eval()
 
 
 def load_frozen(
     asked: Asked, weights: Weights, source: Source, each_image_alone: bool = False
 ) -> tuple[nn.Module, Evaluator]:
     """The network on the device, ready for inference, and the loop that feeds it. Collective."""
-    backbone, inputs = resolve_frozen(asked, weights, source, each_image_alone)
-    evaluator = Evaluator(inputs, asked.section(ComputeSettings), asked.get("bs"))
+    compute = asked.section(ComputeSettings)
+    dtype = hardware.weight_dtype(compute.precision)
+    network, inputs = build_frozen(asked, weights, source, dtype, each_image_alone)
+    evaluator = Evaluator(inputs, compute, asked.get("bs"))
     log_pixels(evaluator.pixel_format)
-    name = "Raw pixels" if weights is PIXELS else backbone.model
-    log.info(f"{name} at {'x'.join(map(str, inputs.input_size))}, in {evaluator.precision}.")
-    seed = asked.or_default("seed")
-    network = prepare_for_inference(build_network(backbone, inputs, weights, seed, evaluator.dtype))
+    network = prepare_for_inference(network)
     if weights.backbone is None and weights is not PIXELS:
-        evaluator.set_statistics(network, source, seed)
+        evaluator.set_statistics(network, source, asked.or_default("seed"))
     return network, evaluator
 
 
-def prepare_for_inference(network: Any) -> nn.Module:
+def prepare_for_inference(network: nn.Module) -> nn.Module:
+    return _with_fixed_weights(network).to(dist.get_device(), memory_format=torch.channels_last)
+
+
+def _with_fixed_weights(network: nn.Module) -> Any:
+    """Weights are standardized once, instead of for every batch."""
     for layer in network.modules():
-        if isinstance(layer, Conv2d) and layer.standardize:  # once, instead of for every batch
+        if isinstance(layer, Conv2d) and layer.standardize:
             layer.weight.copy_(layer.effective_weight())
             layer.standardize = False
-    return network.to(dist.get_device(), memory_format=torch.channels_last)
+    return network

@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from diptych.configs.errors import UserError
 from diptych.configs.settings import Asked
 from diptych.engine.outputs import Output, only_appended
 from diptych.engine.report import page, report_data
-from diptych.engine.run import config_file, metrics, skipped_files, tracked_runs
+from diptych.engine.run import config_file, metrics, search_file, skipped_files, tracked_runs
 from diptych.engine.run.checkpoint import NEWEST, PREVIOUS
 from diptych.engine.tracking import tracker
 
@@ -17,6 +18,10 @@ LOGS = ("pretrain_log.txt", "stdout_backup.txt", "stderr_backup.txt", tracker.LO
 
 def run_outputs(asked: Asked) -> list[Output]:
     folder = Path(asked["exp_dir"])
+    if (folder / search_file.FILE_NAME).exists():
+        raise UserError(
+            f"{folder} holds a search. Put the command `auto` first to resume it, or choose another --exp_dir."
+        )
     snapshots = [path.name for path in folder.glob("checkpoint-*.pth")] if asked.get("snapshot_every") else []
     tests: dict[str, Callable[[Path], bool]] = {
         **dict.fromkeys([*WEIGHTS, *snapshots], _has_checkpoint_beside_it),

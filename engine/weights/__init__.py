@@ -1,8 +1,17 @@
 """`--init_weight W`: reading weights from anywhere, and loading them into a network."""
 
 from diptych.engine.weights.base import DownloadFailed, Weights
+from diptych.engine.weights.joined_file import single_network
 from diptych.engine.weights.loading import initialize_weight, load_backbone
 from diptych.engine.weights.reading import read_weights
 from diptych.engine.weights.settings import apply_settings
 
-__all__ = ["DownloadFailed", "Weights", "apply_settings", "initialize_weight", "load_backbone", "read_weights"]
+__all__ = [
+    "DownloadFailed",
+    "Weights",
+    "apply_settings",
+    "initialize_weight",
+    "load_backbone",
+    "read_weights",
+    "single_network",
+]

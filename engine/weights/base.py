@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
+from diptych.configs.sections import InputSettings
 from diptych.configs.settings import convert
 from diptych.models.backbones.encoders import skeleton
 from diptych.models.weights.folding import State
@@ -31,6 +32,23 @@ class Weights:
     standardized: bool = False  # the backbone was trained with weight standardization, and is not folded
     inferred: bool = False  # `model` comes from shapes, which other architectures may share
     checkpoint: State | None = None  # all tensors of another trainer's file, in which --model may mean another network
+    joined: "Joined | None" = None  # the encoder that `auto` made; the fields above are then its best single network's
+
+
+@dataclass(frozen=True)
+class Part:
+    """One network of a joined encoder."""
+
+    weights: Weights  # whose settings are complete
+    mean: Tensor  # of each feature
+    scale: Tensor
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    inputs: InputSettings  # of the image that all parts start from
+    parts: list[Part]
 
 
 def known_settings(values: Mapping[str, Any]) -> dict[str, Any]:

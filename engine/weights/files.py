@@ -13,7 +13,13 @@ import torch
 
 from diptych.configs.errors import UserError
 
-RUN_FILES = ("best.pth", "checkpoint.pth", "last.pth", "encoder.pth")  # the first that a folder has stands for it
+RUN_FILES = (
+    "joined.pth",
+    "best.pth",
+    "checkpoint.pth",
+    "last.pth",
+    "encoder.pth",
+)  # the first that a folder has stands for it
 
 
 # What trainers save beside their weights. None of it is imported or run: a stand-in takes its place.
@@ -58,6 +64,8 @@ class _PlainDict:
 
 def belongs_to_run(path: Path) -> bool:
     """Whether `path` is a run's weights, settings or metrics, which no command's --out may replace."""
+    if (path.parent / "search.pth").exists():
+        return path.name in ("joined.pth", "search.pth")
     is_run = (path.parent / "config.yaml").exists() and any((path.parent / name).exists() for name in RUN_FILES)
     return is_run and (path.name in (*RUN_FILES, "config.yaml", "metrics.jsonl") or path.match("checkpoint*.pth"))
 

@@ -16,6 +16,7 @@ from diptych.engine.weights.from_transformers import (
     is_transformers_folder,
     read_transformers_folder,
 )
+from diptych.engine.weights.joined_file import is_joined, read_joined
 from diptych.models.backbones.names import standardized_name
 
 
@@ -48,6 +49,8 @@ def _from_path(path: Path) -> Weights:
         return read_timm_folder(path)
     if path.is_dir():
         found = next((path / name for name in RUN_FILES if (path / name).is_file()), None)
+        if found is None and (path / "search.pth").exists():
+            raise UserError(f"The search in {path} is not finished. Run its `auto` command again to continue it.")
         if found is None:
             raise UserError(
                 f"{path} holds no weights: it is no run folder with a checkpoint, and no model in timm's or "
@@ -63,6 +66,8 @@ def _from_path(path: Path) -> Weights:
             f"--init_weight {path} does not exist. Give a run folder, a file of weights, hf:NAME, timm:NAME or random."
         )
     content = read_file(path)
+    if is_joined(content):
+        return read_joined(path, content)
     saved = as_saved_model(content, path)
     if saved and choice is None:
         return read_own_checkpoint(path, saved)

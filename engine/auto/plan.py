@@ -1,0 +1,83 @@
+"""The rules of the search: what is tried, at which sizes, and for how long. None of them is about one data set."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from diptych import dist
+from diptych.configs.yaml_files import read_recipe
+from diptych.engine.auto.selection import Repeats, to_repeats
+from diptych.engine.run.search_file import Candidate
+from diptych.engine.weights import Weights
+from diptych.models.backbones.description import Description, describe
+
+DOWNLOADS = ("hf:facebook/dinov2-small", "timm:resnet18.a1_in1k")  # the likeliest to win first
+SIZES = (112, 224)
+CROP_SIZES = (56, 84, 112)  # for continuing; the network is then used at twice that
+
+# Shares of the budget.
+FROZEN_SHARE = 0.15  # the most for trying frozen networks
+SCRATCH_SHARE = 0.2  # for the small network, beside a network to continue
+LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
+FIRST_LOOK = 0.35  # of a run's steps, after which it is scored and may be dropped
+ENOUGH_STEPS = 800  # before more time goes into larger crops
+
+# A run is dropped at its first look if it is this many points under the best candidate so far. The small network
+# starts from nothing and still has far to go then. The continued one starts from that candidate's level.
+DROP_MARGINS = {"scratch": 20.0, "continued": 8.0}
+# Without labels, the weights of the parts. The small network helps much on some images and harms a little on others.
+BLIND_WEIGHTS = {"frozen": 1.0, "continued": 1.0, "scratch": 0.5}
+
+
+def backbone_of(weights: Weights) -> Description:
+    return describe(weights.settings["model"], weights.settings.get("stem", "standard"))
+
+
+def sizes_to_try(weights: Weights) -> list[int]:
+    """A network that was made for small images is tried at its own size alone."""
+    own_size = min(weights.settings.get("input_size", SIZES))
+    return [own_size] if own_size < SIZES[0] else [in_whole_patches(size, weights) for size in SIZES]
+
+
+def in_whole_patches(size: int, weights: Weights) -> int:
+    backbone = backbone_of(weights)
+    return backbone.stride * max(2, round(size / backbone.stride)) if backbone.family == "vit" else size
+
+
+def scratch_flags(seconds: float, side: int, images: int) -> dict[str, Any]:
+    """`side` is the images' own size. Ten minutes of a CPU, or any time on a GPU, afford twice the recipe's size."""
+    flags: dict[str, Any] = {"config": "scratch_fast", **_batch("scratch_fast", images)}
+    if side >= 64 and (dist.get_device().type == "cuda" or seconds * dist.get_world_size() >= 600):
+        flags |= {"input_size": 64, "small_size": 32}
+    return flags
+
+
+def continuing_flags(start: Candidate, weights: Weights, seconds: float, images: int) -> dict[str, Any]:
+    """The largest crops with which the time still gives ENOUGH_STEPS, by the speed of `start`, which is frozen."""
+    recipe = read_recipe("continue_fast")
+    pixels_per_step = recipe["bs"] * recipe["small_views"] * 5 / 3  # a third of the blocks have a backward pass
+    affordable = math.sqrt(seconds * start.images_per_sec * start.size**2 / (ENOUGH_STEPS * pixels_per_step))
+    crop = max((size for size in CROP_SIZES if size <= affordable), default=CROP_SIZES[0])
+    crop = min(crop, max(16, start.size // 2))
+    flags = {"config": "continue_fast", "init_weight": start.source, **_batch("continue_fast", images)}
+    flags |= {"input_size": in_whole_patches(2 * crop, weights), "small_size": in_whole_patches(crop, weights)}
+    backbone = backbone_of(weights)
+    return flags | {"train_blocks": math.ceil(backbone.depth / 3)} if backbone.blocks else flags
+
+
+def blind_choice(candidates: Sequence[Candidate]) -> Repeats:
+    """The best plan on the benchmark: the first frozen network at its largest size, and all that was trained."""
+    layers = [candidate for candidate in candidates if candidate.features == "layers"]
+    weights = {part.name: BLIND_WEIGHTS[part.source] for part in layers if part.kind == "trained"}
+    if frozen := [candidate for candidate in layers if candidate.kind != "trained"]:
+        largest = max((other for other in frozen if other.source == frozen[0].source), key=lambda other: other.size)
+        weights[largest.name] = BLIND_WEIGHTS["frozen"]
+    return to_repeats(weights, candidates)
+
+
+def _batch(recipe: str, images: int) -> dict[str, int]:
+    """The recipe's batch, unless the images are too few for it or the ranks do not divide it."""
+    wanted = read_recipe(recipe)["bs"]
+    unit = 2 * dist.get_world_size()
+    batch = max(unit, min(wanted, images) // unit * unit)
+    return {} if batch == wanted else {"bs": batch}

@@ -1,0 +1,114 @@
+"""The few images on which every candidate is tried, and the trying."""
+
+import copy
+import dataclasses
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.configs.sections import ComputeSettings, InputSettings
+from diptych.data.sources.source import Source
+from diptych.engine.auto import selection
+from diptych.engine.evaluation import few_labels
+from diptych.engine.evaluation.evaluator import Evaluator
+from diptych.engine.evaluation.frozen import build_backbone, prepare_for_inference, resolve_frozen
+from diptych.engine.run.search_file import Candidate
+from diptych.engine.weights import Weights
+from diptych.models.backbones.features import JoinedLayers
+from diptych.models.backbones.joined import Adapter
+from diptych.models.backbones.raw_pixels import RawPixels
+
+BATCH_IMAGES = 16  # on a CPU, for each rank; a candidate may enlarge them a great deal
+LEAST_SCALE = 0.05  # of the features' mean deviation, or a nearly constant feature would become all noise
+
+
+class Probe:
+    """The images are prepared once, by `inputs`, and each candidate adapts them to itself. Everything is collective."""
+
+    def __init__(self, source: Source, labelled: bool, inputs: InputSettings, compute: ComputeSettings) -> None:
+        self.inputs = inputs
+        batch = BATCH_IMAGES * dist.get_world_size() if dist.get_device().type == "cpu" else None
+        self.evaluator = Evaluator(inputs, compute, batch)
+        self.batches = [copy.deepcopy(batch) for batch in self.evaluator.batches(source)]
+        self.pixels = self.evaluator.collect(RawPixels(), self.batches)
+        self.names = [source.name(index) for index in self.pixels["indices"].tolist()]
+        if len(self.names) < 2:
+            raise UserError("Fewer than two of the images to score on are readable. The check command says why.")
+        self.labels = self.pixels["labels"].numpy() if labelled else None
+
+    def try_pixels(self) -> Candidate:
+        return self._candidate("pixels", "pixels", self.inputs.input_size[0], "last", self.pixels["features"], 0.0)
+
+    def try_network(self, source: str, kind: str, weights: Weights, size: int) -> list[Candidate]:
+        """Its last layer and its joined layers, from one pass."""
+        network = self._network(weights, size)
+        started = time.perf_counter()
+        features_nd = self.evaluator.collect(network, self.batches)["features"]
+        speed = dist.broadcast_object(len(features_nd) / (time.perf_counter() - started))
+        self.evaluator.release(network)
+        if not features_nd.isfinite().all():
+            return []
+        last_nd, layers_nd = features_nd.tensor_split([network.last_width], dim=1)
+        return [
+            self._candidate(source, kind, size, "last", last_nd, speed),
+            self._candidate(source, kind, size, "layers", layers_nd, speed),
+        ]
+
+    def seconds_for(self, weights: Weights, size: int) -> float:
+        """How long `try_network` would take, from one batch."""
+        network = self._network(weights, size)
+        self.evaluator.collect(network, [dataclasses.replace(self.batches[0], **self._first_image())])  # warms up
+        started = time.perf_counter()
+        self.evaluator.collect(network, self.batches[:1])
+        return dist.broadcast_object((time.perf_counter() - started) * len(self.batches))
+
+    def complete_weights(self, weights: Weights, size: int, features: str) -> Weights:
+        """With every setting that they have as this candidate."""
+        flags: dict[str, Any] = {"input_size": (size, size), "features": features, "channels": self.inputs.channels}
+        if weights.settings.get("channels", 3) != self.inputs.channels:
+            flags |= {"mean": self.inputs.mean, "std": self.inputs.std}
+        backbone, inputs = resolve_frozen(flags, weights, source=None)
+        settings = vars(backbone) | vars(inputs) | {"pixel_range": self.inputs.pixel_range}
+        return dataclasses.replace(weights, settings={name: value for name, value in settings.items() if value})
+
+    def _first_image(self) -> dict[str, Any]:
+        batch = self.batches[0]
+        return {"views": [batch.views[0][:1]], "labels": batch.labels[:1], "indices": batch.indices[:1]}
+
+    def _network(self, weights: Weights, size: int) -> Any:
+        settings = self.complete_weights(weights, size, "layers").settings
+        backbone, inputs = resolve_frozen(settings, weights, source=None)
+        encoder = build_backbone(backbone, inputs, weights, seed=0)
+        return prepare_for_inference(_LastAndLayers(Adapter(self.inputs, inputs), encoder).to(self.evaluator.dtype))
+
+    def _candidate(self, source: str, kind: str, size: int, features: str, rows_nd: Tensor, speed: float) -> Candidate:
+        rows_nd = rows_nd.float()
+        deviation_d = rows_nd.std(0)
+        scale_d = deviation_d.clamp(min=LEAST_SCALE * deviation_d.mean().item() + 1e-12)
+        candidate = Candidate(source, kind, size, features, speed, rows_nd.mean(0), scale_d)
+        if self.labels is not None:
+            candidate.kernel = few_labels.kernel(rows_nd, slice(None))
+            candidate.score = selection.cross_validated(candidate.kernel, self.labels)
+        return dist.broadcast_object(candidate)  # so that no rank's rounding can lead it to another decision
+
+
+class _LastAndLayers(nn.Module):
+    def __init__(self, adapter: Adapter, encoder: Any) -> None:
+        super().__init__()
+        self.adapter = adapter
+        self.layers = JoinedLayers(encoder)
+        self.last_width = encoder.feature_width
+
+    def forward(self, images_bchw: Tensor) -> Tensor:
+        return torch.cat(self.layers.forward_both(self.adapter(images_bchw)), dim=1)
+
+
+def choose_rows(labels_n: np.ndarray, most: int, seed: int) -> np.ndarray:
+    """At most about `most` labelled rows, the same number of each class where it has them."""
+    classes = len(np.unique(labels_n[labels_n >= 0]))
+    return np.sort(few_labels.draw_labels(labels_n, max(4, most // classes), draws=1, seed=seed)[0])

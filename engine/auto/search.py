@@ -1,0 +1,212 @@
+"""The search, stage by stage. Each stage saves what it found, so a launch goes on where the last one stopped."""
+
+import logging
+from typing import Any
+
+from diptych import dist
+from diptych.configs.errors import UserError
+from diptych.configs.settings import Asked, to_plain
+from diptych.data.sources.source import Source
+from diptych.engine.auto import plan, runs
+from diptych.engine.auto.clock import Clock
+from diptych.engine.auto.probe import Probe
+from diptych.engine.run.folder import RunFolder
+from diptych.engine.run.search_file import Candidate, Search, Training, write_search
+from diptych.engine.weights import DownloadFailed, Weights, read_weights, single_network
+from diptych.utils.console import quiet
+
+log = logging.getLogger("diptych")
+
+# The flags that a search hands on to its runs: those about the data, and those about this launch.
+DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "stream", "channels", "seed")
+LAUNCH_FLAGS = ("precision", "dataloader_workers", "timeout", "timezone", "overwrite")
+CLOSING_SECONDS = 6.0  # for choosing, saving and the report, beside the last scoring
+
+
+class Searcher:
+    """Everything here is collective."""
+
+    def __init__(
+        self, search: Search, asked: Asked, folder: RunFolder, clock: Clock, probe: Probe, images: Source
+    ) -> None:
+        self.search = search
+        self.asked = asked
+        self.folder = folder
+        self.clock = clock
+        self.probe = probe
+        self.images = images
+        self._weights: dict[str, Weights] = {}
+
+    def try_frozen_networks(self) -> None:
+        """The given weights and the downloads, at the sizes that the budget affords."""
+        if self.search.frozen_done:
+            return
+        self._add([self.probe.try_pixels()])
+        sources = dict.fromkeys(plan.DOWNLOADS, "download")
+        if self.asked.get("init_weight", "random") != "random":
+            sources = {self.asked["init_weight"]: "given", **sources}
+        time_is_up = self.clock.spent + plan.FROZEN_SHARE * self.clock.budget
+        for source, kind in sources.items():
+            if self._frozen() and self.probe.labels is None:  # nothing could tell that another is better
+                break
+            if (weights := self._fetch(source, kind)) is None:
+                continue
+            for size in plan.sizes_to_try(weights):
+                if any(known.source == source and known.size == size for known in self.search.candidates):
+                    continue
+                with quiet():
+                    seconds = self.probe.seconds_for(weights, size)
+                # The first network is worth more of the budget than any training that it would displace.
+                if seconds > (time_is_up - self.clock.spent if self._frozen() else self.clock.left * 0.7):
+                    self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
+                    break
+                self._try(source, kind, size)
+        self.search.frozen_done = True
+        self.save()
+
+    def train_networks(self) -> None:
+        """The small network first, so that the time saved by dropping it goes to continuing the best frozen one."""
+        start = self._best(self._frozen())
+        if start is None:
+            self.note("There is no trained network to start from, so the whole budget goes to training from scratch.")
+            self._train("scratch", None, max(self._seconds_for_training(None), 1.0))
+            return
+        scratch_seconds = plan.SCRATCH_SHARE * self.clock.budget
+        if scratch_seconds >= plan.LEAST_TRAINING_SECONDS or "scratch" in self.search.trainings:
+            self._train("scratch", None, min(scratch_seconds, self._seconds_for_training(None)))
+        seconds = self._seconds_for_training(start)
+        if seconds >= plan.LEAST_TRAINING_SECONDS or "continued" in self.search.trainings:
+            self._train("continued", start, seconds)
+        else:
+            self.note("The budget leaves no time to continue the best frozen network.")
+
+    def weights_of(self, source: str, kind: str) -> Weights:
+        """A run's weights are read anew each time, since they change."""
+        if kind == "trained":
+            return dist.together(lambda: read_weights(str(self.folder.path / source)))
+        if (weights := self._fetch(source, kind)) is None:
+            raise UserError(f"This search has scored {source}, which cannot be fetched now. Resume it with a network.")
+        return weights
+
+    def note(self, sentence: str) -> None:
+        """Say it now, and keep it for the report."""
+        if sentence not in self.search.notes:
+            self.search.notes.append(sentence)
+            log.info(sentence)
+
+    def save(self) -> None:
+        self.search.seconds = self.clock.spent
+        self.folder.write(lambda: write_search(self.folder.path, self.search))
+
+    def _train(self, name: str, start: Candidate | None, seconds: float) -> None:
+        deadline = self.clock.spent + seconds
+        if name not in self.search.trainings:
+            self.search.trainings[name] = Training(self._plan_run(name, start, seconds))
+            self.save()
+        training = self.search.trainings[name]
+        if training.state != "running":
+            return
+        log.info(f"Training the {name} network. Its plain command:\n\n  {runs.plain_command(training.flags)}\n")
+        flags = training.flags | self._flags_of_this_launch(name)
+        steps = flags["max_steps"]
+        first_look = max(1, round(plan.FIRST_LOOK * steps))
+        folder = self.folder.path / name
+        if runs.progress(folder)[0] <= first_look:
+            runs.train_until(first_look, flags)
+            self.save()
+            if self._is_losing(name, flags):
+                training.state = "dropped"
+                self.save()
+                return
+        # The steps were fitted to a timing of a few seconds. If the machine has slowed since, cut the schedule's tail.
+        step, images_per_sec = runs.progress(folder)
+        affordable = (deadline - self.clock.spent) * images_per_sec / runs.with_recipe(flags)["bs"]
+        runs.train_until(min(steps, step + max(0, int(affordable))), flags)
+        self._try(name, "trained", runs.with_recipe(flags)["input_size"][0])
+        training.state = "done"
+        self.save()
+
+    def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
+        if start is None:
+            weights = Weights("random weights")
+            flags = plan.scratch_flags(seconds, self.probe.inputs.input_size[0], len(self.images))
+        else:
+            weights = self.weights_of(start.source, start.kind)
+            flags = plan.continuing_flags(start, weights, seconds, len(self.images))
+        data_flags = {flag: self.asked[flag] for flag in DATA_FLAGS if flag in self.asked}
+        flags = {"exp_dir": str(self.folder.path / name), **to_plain(data_flags), **flags, **self.search.views}
+        if self.probe.inputs.pixel_range:
+            flags["pixel_range"] = list(self.probe.inputs.pixel_range)
+        steps = runs.steps_within(seconds, flags | self._flags_of_this_launch(name), weights, self.images)
+        return flags | {"max_steps": steps}
+
+    def _flags_of_this_launch(self, name: str) -> dict[str, Any]:
+        """The folders may have moved since a run was planned."""
+        flags = {flag: self.asked[flag] for flag in ("data_path", *LAUNCH_FLAGS) if flag in self.asked}
+        return flags | {"exp_dir": str(self.folder.path / name)}
+
+    def _is_losing(self, name: str, flags: dict[str, Any]) -> bool:
+        rival = self._best(self._frozen())
+        if rival is None or rival.score is None:
+            return False
+        own = self._best(self._try(name, "trained", runs.with_recipe(flags)["input_size"][0]))
+        score = own.score if own and own.score is not None else 0.0
+        if score >= rival.score - plan.DROP_MARGINS[name]:
+            return False
+        self.note(f"Dropped the {name} network early: it scored {score:.1f}, and {rival.name} {rival.score:.1f}.")
+        return True
+
+    def _try(self, source: str, kind: str, size: int) -> list[Candidate]:
+        with quiet():
+            found = self.probe.try_network(source, kind, self.weights_of(source, kind), size)
+        if not found:
+            self.note(f"{source} gives features that are not finite, and is left out.")
+        self.search.candidates = [
+            known for known in self.search.candidates if (known.source, known.size) != (source, size)
+        ]
+        self._add(found)
+        return found
+
+    def _add(self, found: list[Candidate]) -> None:
+        names = {candidate.name for candidate in found}
+        self.search.candidates = [known for known in self.search.candidates if known.name not in names] + found
+        self.save()
+        for candidate in found:
+            score = "" if candidate.score is None else f"score {candidate.score:.1f}, "
+            speed = f"{candidate.images_per_sec:,.0f} images/s" if candidate.images_per_sec else "no network"
+            log.info(f"[{self.search.seconds:.0f} of {self.clock.budget:.0f} s] {candidate.name}: {score}{speed}")
+
+    def _fetch(self, source: str, kind: str) -> Weights | None:
+        """None for a download that is out of reach on any rank."""
+
+        def read() -> Weights | DownloadFailed:
+            try:
+                return read_weights(source)
+            except DownloadFailed as error:
+                if kind != "download":
+                    raise
+                return error
+
+        if source not in self._weights:
+            with self.clock.paused():
+                found = dist.together(read)
+            if any(dist.gather_object(isinstance(found, DownloadFailed))) or isinstance(found, DownloadFailed):
+                self.note(f"{source} is not in the cache and could not be downloaded, so the search goes without it.")
+                return None
+            self._weights[source] = single_network(found, "the search starts from one")
+        return self._weights[source]
+
+    def _frozen(self) -> list[Candidate]:
+        return [candidate for candidate in self.search.candidates if candidate.kind in ("given", "download")]
+
+    def _seconds_for_training(self, start: Candidate | None) -> float:
+        """What is left, less the time to score the result and to finish."""
+        scoring = (
+            len(self.probe.names) / start.images_per_sec * min(1, (plan.SIZES[0] / start.size) ** 2) if start else 0
+        )
+        return self.clock.left - scoring - CLOSING_SECONDS
+
+    @staticmethod
+    def _best(candidates: list[Candidate]) -> Candidate | None:
+        """Without scores, the first."""
+        return max(candidates, key=lambda candidate: candidate.score or 0.0, default=None)
