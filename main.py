@@ -90,9 +90,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
     else:
         task = get_task(asked.or_default("method"))
         flags = with_method_defaults(asked)
-        weights = dist.together(
-            lambda: read_weights(flags.get("init_weight") or "random")
-        )  # fails on all ranks or none
+        weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
         weights = single_network(weights, "training takes one")
         splits = task.open_splits(fill(DataSettings, flags), asked.or_default("seed"))
         settings = resolve_settings(flags, task, weights, splits.train, started)

@@ -67,9 +67,8 @@ def continuing_flags(start: Candidate, weights: Weights, seconds: float, images:
 
 def blind_choice(candidates: Sequence[Candidate]) -> Repeats:
     """The best plan on the benchmark: the first frozen network at its largest size, and all that was trained."""
-    layers = [candidate for candidate in candidates if candidate.features == "layers"]
-    weights = {part.name: BLIND_WEIGHTS[part.source] for part in layers if part.kind == "trained"}
-    if frozen := [candidate for candidate in layers if candidate.kind != "trained"]:
+    weights = {part.name: BLIND_WEIGHTS[part.source] for part in candidates if part.features == "both"}
+    if frozen := [part for part in candidates if part.kind != "trained" and part.features == "layers"]:
         largest = max((other for other in frozen if other.source == frozen[0].source), key=lambda other: other.size)
         weights[largest.name] = BLIND_WEIGHTS["frozen"]
     return to_repeats(weights, candidates)

@@ -6,7 +6,6 @@ import time
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from diptych import dist
@@ -19,8 +18,7 @@ from diptych.engine.evaluation.evaluator import Evaluator
 from diptych.engine.evaluation.frozen import build_backbone, prepare_for_inference, resolve_frozen
 from diptych.engine.run.search_file import Candidate
 from diptych.engine.weights import Weights
-from diptych.models.backbones.features import JoinedLayers
-from diptych.models.backbones.joined import Adapter
+from diptych.models.backbones.joined import Adapter, LayersAndLast
 from diptych.models.backbones.raw_pixels import RawPixels
 
 BATCH_IMAGES = 16  # on a CPU, for each rank; a candidate may enlarge them a great deal
@@ -45,7 +43,7 @@ class Probe:
         return self._candidate("pixels", "pixels", self.inputs.input_size[0], "last", self.pixels["features"], 0.0)
 
     def try_network(self, source: str, kind: str, weights: Weights, size: int) -> list[Candidate]:
-        """Its last layer and its joined layers, from one pass."""
+        """Its last layer, its joined layers and, if it was trained here, both together. One pass gives them all."""
         network = self._network(weights, size)
         started = time.perf_counter()
         features_nd = self.evaluator.collect(network, self.batches)["features"]
@@ -53,11 +51,12 @@ class Probe:
         self.evaluator.release(network)
         if not features_nd.isfinite().all():
             return []
-        last_nd, layers_nd = features_nd.tensor_split([network.last_width], dim=1)
-        return [
-            self._candidate(source, kind, size, "last", last_nd, speed),
-            self._candidate(source, kind, size, "layers", layers_nd, speed),
-        ]
+        extractor = network[1]
+        layers_width = extractor.layers.feature_width
+        forms = {"last": features_nd[:, -extractor.last_width :], "layers": features_nd[:, :layers_width]}
+        if kind == "trained":
+            forms["both"] = features_nd
+        return [self._candidate(source, kind, size, form, rows_nd, speed) for form, rows_nd in forms.items()]
 
     def seconds_for(self, weights: Weights, size: int) -> float:
         """How long `try_network` would take, from one batch."""
@@ -69,7 +68,8 @@ class Probe:
 
     def complete_weights(self, weights: Weights, size: int, features: str) -> Weights:
         """With every setting that they have as this candidate."""
-        flags: dict[str, Any] = {"input_size": (size, size), "features": features, "channels": self.inputs.channels}
+        flags: dict[str, Any] = {"input_size": (size, size), "channels": self.inputs.channels}
+        flags["features"] = "last" if features == "last" else "layers"
         if weights.settings.get("channels", 3) != self.inputs.channels:
             flags |= {"mean": self.inputs.mean, "std": self.inputs.std}
         backbone, inputs = resolve_frozen(flags, weights, source=None)
@@ -84,7 +84,9 @@ class Probe:
         settings = self.complete_weights(weights, size, "layers").settings
         backbone, inputs = resolve_frozen(settings, weights, source=None)
         encoder = build_backbone(backbone, inputs, weights, seed=0)
-        return prepare_for_inference(_LastAndLayers(Adapter(self.inputs, inputs), encoder).to(self.evaluator.dtype))
+        return prepare_for_inference(
+            nn.Sequential(Adapter(self.inputs, inputs), LayersAndLast(encoder)).to(self.evaluator.dtype)
+        )
 
     def _candidate(self, source: str, kind: str, size: int, features: str, rows_nd: Tensor, speed: float) -> Candidate:
         rows_nd = rows_nd.float()
@@ -95,17 +97,6 @@ class Probe:
             candidate.kernel = few_labels.kernel(rows_nd, slice(None))
             candidate.score = selection.cross_validated(candidate.kernel, self.labels)
         return dist.broadcast_object(candidate)  # so that no rank's rounding can lead it to another decision
-
-
-class _LastAndLayers(nn.Module):
-    def __init__(self, adapter: Adapter, encoder: Any) -> None:
-        super().__init__()
-        self.adapter = adapter
-        self.layers = JoinedLayers(encoder)
-        self.last_width = encoder.feature_width
-
-    def forward(self, images_bchw: Tensor) -> Tensor:
-        return torch.cat(self.layers.forward_both(self.adapter(images_bchw)), dim=1)
 
 
 def choose_rows(labels_n: np.ndarray, most: int, seed: int) -> np.ndarray:

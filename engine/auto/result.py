@@ -29,7 +29,8 @@ def choose_and_write(searcher: Searcher) -> None:
         search.chosen = dist.on_master(lambda: selection.choose(networks, labels_n))
         search.scores = dist.on_master(lambda: _scores(search.candidates, labels_n))
         chosen = [candidate for candidate in networks if candidate.name in search.chosen]
-        best_single = max(networks, key=lambda candidate: candidate.score or 0.0)
+        plain = [candidate for candidate in networks if candidate.features != "both"]
+        best_single = max(plain, key=lambda candidate: candidate.score or 0.0)
 
     states: dict[str, Weights] = {}
 
@@ -43,7 +44,10 @@ def choose_and_write(searcher: Searcher) -> None:
         return Weights(candidate.name, weights.settings, dict(encoder.state_dict()), standardized=weights.standardized)
 
     with quiet():
-        parts = [Part(standalone(part), part.mean, part.scale, search.chosen[part.name]) for part in chosen]
+        parts = [
+            Part(standalone(part), part.mean, part.scale, search.chosen[part.name], part.features == "both")
+            for part in chosen
+        ]
         single = next((part.weights for part in parts if part.weights.origin == best_single.name), None)
         single = single or standalone(best_single)
     joined = Joined(searcher.probe.inputs, parts)

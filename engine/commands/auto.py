@@ -29,6 +29,7 @@ from diptych.engine.resolve.views import choose_views_by_appearance, resolve_vie
 from diptych.engine.results import BestEncoder
 from diptych.engine.run import search_file
 from diptych.engine.run.checkpoint import NEWEST
+from diptych.engine.run.contents import run_outputs
 from diptych.engine.run.folder import RunFolder
 from diptych.engine.run.search_file import Search, read_search
 from diptych.engine.weights import joined_file, read_weights
@@ -46,7 +47,6 @@ LARGEST_PROBE = 2000
 
 
 def outputs(asked: Asked) -> list[Output]:
-    """The runs in its subfolders check their own."""
     folder = Path(asked["exp_dir"])
     if (folder / NEWEST).exists():
         raise UserError(f"{folder} holds a training run. Give auto another --exp_dir, and that run as --init_weight.")
@@ -57,7 +57,8 @@ def outputs(asked: Asked) -> list[Output]:
         "stdout_backup.txt": only_appended,
         "stderr_backup.txt": only_appended,
     }
-    return [Output(folder / name, is_own, "--exp_dir") for name, is_own in tests.items()]
+    of_runs = [output for name in ("scratch", "continued") for output in run_outputs(Asked({"exp_dir": folder / name}))]
+    return [*(Output(folder / name, is_own, "--exp_dir") for name, is_own in tests.items()), *of_runs]
 
 
 def run(asked: Asked) -> BestEncoder:

@@ -18,7 +18,7 @@ from diptych.engine.weights import Weights, apply_settings, load_backbone, read_
 from diptych.engine.weights.base import SETTINGS, Joined
 from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.backbones.features import with_features
-from diptych.models.backbones.joined import Adapter, JoinedEncoder, Standardize
+from diptych.models.backbones.joined import Adapter, JoinedEncoder, LayersAndLast, Standardize
 from diptych.models.backbones.raw_pixels import RawPixels
 from diptych.models.backbones.vit import for_one_size
 from diptych.models.layers.convolutions import Conv2d
@@ -100,10 +100,9 @@ def build_joined(joined: Joined, dtype: torch.dtype, for_export: bool = False) -
         encoder = build_backbone(backbone, inputs, part.weights, seed=0, dtype=dtype)
         if for_export:
             encoder = for_one_size(_with_fixed_weights(encoder), inputs.input_size)
+        extractor = LayersAndLast(encoder) if part.adds_last else with_features(encoder, backbone.features)
         standardize = Standardize(part.mean, part.scale, part.repeats)
-        parts.append(
-            nn.Sequential(Adapter(joined.inputs, inputs), with_features(encoder, backbone.features), standardize)
-        )
+        parts.append(nn.Sequential(Adapter(joined.inputs, inputs), extractor, standardize))
     return JoinedEncoder(parts).to(dtype).eval()
 
 

@@ -1,5 +1,6 @@
 """The files that a training run writes into its folder, and how to tell them from a user's files of the same names."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from diptych.configs.settings import Asked
 from diptych.engine.outputs import Output, only_appended
 from diptych.engine.report import page, report_data
 from diptych.engine.run import config_file, metrics, search_file, skipped_files, tracked_runs
-from diptych.engine.run.checkpoint import NEWEST, PREVIOUS
+from diptych.engine.run.checkpoint import NEWEST, PREVIOUS, read_checkpoint
 from diptych.engine.tracking import tracker
 
 WEIGHTS = (NEWEST, PREVIOUS, "encoder.pth", "best.pth", "last.pth")
@@ -46,8 +47,15 @@ def reads_folders_config(asked: Asked) -> bool:
 
 
 def _has_checkpoint_beside_it(path: Path) -> bool:
-    """A checkpoint that is not ours is refused when it is read."""
-    return path.with_name(NEWEST).exists() or path.with_name(PREVIOUS).exists()
+    """Beside a run's metrics, a checkpoint is taken on trust here. If it is not ours, reading it refuses it."""
+    checkpoints = [file for file in (path.with_name(NEWEST), path.with_name(PREVIOUS)) if file.exists()]
+    return bool(checkpoints) and (path.with_name(metrics.FILE_NAME).exists() or any(map(_is_ours, checkpoints)))
+
+
+def _is_ours(checkpoint: Path) -> bool:
+    with contextlib.suppress(UserError):
+        return bool(read_checkpoint(checkpoint))
+    return False
 
 
 def _is_left_by_a_run(path: Path) -> bool:

@@ -19,7 +19,7 @@ class Candidate:
     source: str  # as for --init_weight; a trained network's is the name of its folder inside the search's
     kind: str  # "pixels", "download", "given" or "trained"
     size: int
-    features: str  # "last" or "layers"
+    features: str  # "last", "layers" or "both"
     images_per_sec: float
     mean: Tensor  # of each feature
     scale: Tensor

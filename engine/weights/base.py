@@ -43,6 +43,7 @@ class Part:
     mean: Tensor  # of each feature
     scale: Tensor
     repeats: int
+    adds_last: bool  # to its joined layers; see LayersAndLast
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ log = logging.getLogger("diptych")
 
 FILE_NAME = "joined.pth"
 FORMAT_VERSION = 1
+_PART_KEYS = ("mean", "scale", "repeats", "adds_last")
 
 
 def write_joined(path: Path, joined: Joined, best_single: Weights) -> None:
@@ -24,7 +25,7 @@ def write_joined(path: Path, joined: Joined, best_single: Weights) -> None:
         "format_version": FORMAT_VERSION,
         "inputs": to_plain(vars(joined.inputs)),
         "parts": [
-            {"network": _to_dict(part.weights), "mean": part.mean, "scale": part.scale, "repeats": part.repeats}
+            {"network": _to_dict(part.weights), **{key: getattr(part, key) for key in _PART_KEYS}}
             for part in joined.parts
         ],
         "best_single": _to_dict(best_single),
@@ -40,8 +41,7 @@ def is_joined(content: Any) -> bool:
 def read_joined(path: Path, content: dict[str, Any]) -> Weights:
     check_version(path, content["format_version"], FORMAT_VERSION)
     parts = [
-        Part(_from_dict(path, part["network"]), part["mean"], part["scale"], part["repeats"])
-        for part in content["parts"]
+        Part(_from_dict(path, part["network"]), **{key: part[key] for key in _PART_KEYS}) for part in content["parts"]
     ]
     joined = Joined(fill(InputSettings, known_settings(content["inputs"])), parts)
     return dataclasses.replace(_from_dict(path, content["best_single"]), joined=joined)

@@ -1,12 +1,14 @@
 """Several networks as one encoder. Each sees the image at its own size and normalisation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.configs.sections import InputSettings
+from diptych.models.backbones.features import JoinedLayers
 
 
 class Adapter(nn.Module):
@@ -34,6 +36,23 @@ class Adapter(nn.Module):
     def forward(self, images_bchw: Tensor) -> Tensor:
         images_bchw = images_bchw * self.gain + self.shift
         return self.rows @ images_bchw @ self.columns if self.resizes else images_bchw
+
+
+class LayersAndLast(nn.Module):
+    """The joined layers, then the last layer's vector repeated to half their width.
+
+    Training improves the last layer most, and among the joined layers it would have a tenth of the say.
+    """
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.layers = JoinedLayers(encoder)
+        self.last_width = encoder.feature_width
+        self.repeats = max(1, round(self.layers.feature_width / 2 / self.last_width))
+
+    def forward(self, images_bchw: Tensor) -> Tensor:
+        last_bd, layers_bd = self.layers.forward_both(images_bchw)
+        return torch.cat([layers_bd, last_bd.repeat(1, self.repeats)], dim=1)
 
 
 class Standardize(nn.Module):

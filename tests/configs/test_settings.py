@@ -36,12 +36,27 @@ def test_variants_of_a_yaml_file_give_the_clean_result(content, tmp_path):
         ("bs = 8", "key: value"),
         ("bs: 0", "at least 2"),
         ("format_version: 2", "newer Diptych"),
+        ("train:\n  bs: 8", "line 1: 'train' takes a value or a plain list"),
+        ("crop: " + "[" * 10_000, "limit of 8 levels"),
+        ("mean: &a [1, 1]\nstd: &b [*a, *a]\ncrop: [*b, *b]", "line 2: 'std' takes a value or a plain list"),
+        ("#" * (17 << 20), "limit of 16 MB"),
     ],
+    ids=lambda text: text[:20],
 )
 def test_a_wrong_yaml_file_is_refused_with_the_cause(text, message, tmp_path):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         read_recipe(str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("label_column", "no"), ("label_column", "010"), ("exp_name", "1e-3"), ("exp_name", "2026-01-02"), ("seed", "010"),
+     ("exp_name", "1.10"), ("exp_name", "12:30"), ("base_lr", "1e-3"), ("sbn", "no"), ("proj_norm", "none")],
+)  # fmt: skip
+def test_a_yaml_value_means_what_it_would_as_a_flag(name, text, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"{name}: {text}\n")
+    assert read_recipe(str(tmp_path / "mine.yaml")) == {name: parse(["--exp_dir=x", f"--{name}", text])[1][name]}
 
 
 def test_flags_beat_the_recipe_and_a_length_displaces_another():

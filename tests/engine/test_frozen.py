@@ -183,3 +183,11 @@ def test_bad_requests_are_refused_and_nothing_is_written(data, model, tmp_path):
         with pytest.raises(UserError, match=message):
             call(command, data_path, weights, **flags)
         assert not out.parent.exists()
+
+
+def test_a_deep_image_has_one_vector_whatever_its_neighbours(model, tmp_path, capsys):
+    dim, bright = (np.random.default_rng(0).integers(top, size=(16, 16), dtype=np.uint16) for top in (4000, 60000))
+    alone, together = (call(embed, images, model[0]).features[0] for images in ([dim], [dim, bright]))
+    np.testing.assert_allclose(alone, together, atol=1e-5)
+    assert "--pixel_range" in capsys.readouterr().err
+    assert not np.allclose(alone, call(embed, [dim], model[0], pixel_range=(0, 60000)).features[0], atol=1e-3)

@@ -149,3 +149,9 @@ def slow_down_reading():
 def test_a_run_that_waits_for_data_names_the_cure(images, tmp_path):
     output = run_main(*TINY, "--data_path", images, "--exp_dir", tmp_path, "--max_steps", 8, before=slow_down_reading)
     assert output.output.count("waits for data") == 1 and "`pack`" in output.output
+
+
+@pytest.mark.parametrize(("size", "warned"), [(44, False), (45, True)])
+def test_a_queue_longer_than_the_data_is_warned_of(size, warned, images, tmp_path):
+    flags = (*TINY, "--data_path", images, "--exp_dir", tmp_path, "--queue_size", size, "--stop_after_steps", 0)
+    assert ("longer than the data (44 images)" in run_main(*flags).output) == warned

@@ -1,0 +1,67 @@
+"""How auto chooses and scores, on synthetic features with known answers."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from diptych.engine.auto import selection
+from diptych.engine.evaluation.few_labels import kernel
+from diptych.engine.report.search_page import judge_search
+from diptych.engine.run.search_file import Candidate, Search
+
+LABELS = np.repeat(np.arange(4), 30)
+
+
+def candidate(source, signal, seed, width=32, kind="trained", labels=LABELS):
+    """Each class has a mean of its own, `signal` times as large as the noise. Returns its features too."""
+    rng = np.random.default_rng(seed)
+    features = torch.tensor(signal * rng.normal(size=(4, width))[labels] + rng.normal(size=(len(labels), width)))
+    found = Candidate(source, kind, 32, "last", 1.0, features.mean(0), features.std(0), kernel(features, slice(None)))
+    return found, features
+
+
+def test_equals_are_joined_and_noise_is_left_out():
+    (first, _), (second, _), (noise, _) = candidate("a", 0.35, 1), candidate("b", 0.35, 2), candidate("noise", 0, 3)
+    assert selection.choose([first, second, noise], LABELS).keys() == {first.name, second.name}
+
+
+def test_repeating_a_part_gives_the_kernel_that_was_scored_and_the_share_that_was_meant():
+    (wide, wide_nd), (narrow, narrow_nd) = candidate("a", 0.3, 1, width=120), candidate("b", 0.3, 2, width=10)
+    repeats = selection.to_repeats({wide.name: 1.0, narrow.name: 0.5}, [wide, narrow])
+    assert repeats == {wide.name: 1, narrow.name: 6}
+    joined = torch.cat([wide_nd, narrow_nd.repeat(1, 6)], 1)
+    torch.testing.assert_close(selection.joined_kernel(repeats, [wide, narrow]), kernel(joined, slice(None)))
+
+
+def test_the_best_of_many_useless_candidates_is_reported_at_chance():
+    flattered, reported = [], []
+    for trial in range(4):
+        noise = [candidate("one network", 0, 100 * trial + n, kind="download")[0] for n in range(12)]
+        for size, entry in enumerate(noise):
+            entry.size = size
+        flattered.append(max(selection.cross_validated(entry.kernel, LABELS) for entry in noise))
+        reported.append(100 * selection.nested_answers(noise, LABELS)[0]["result"].mean())
+    assert np.mean(flattered) > 28 and abs(np.mean(reported) - 25) < 2.5
+
+
+@pytest.mark.parametrize(
+    ("download", "pixels", "chosen", "kind", "words"),
+    [
+        ((6, 3), (40, 5), "trained", "better", "Better than the best frozen download: 80.0% against 74.0%"),
+        ((0, 2), (40, 5), "trained", "no better", "Use the download"),
+        ((0, 1), (40, 5), "download", "no better", "Use the download: nothing beat"),
+        ((16.7, 23), (40, 25), "trained", "too few labels", "labelled images would do"),
+        ((9, 3), (-8, 4), "trained", "worse", "Worse than raw pixels"),
+    ],
+)
+def test_the_verdict_leads_with_the_users_other_choice(download, pixels, chosen, kind, words):
+    scores = {"few_label_top1": 80.0}
+    for name, (gain, margin) in {"download": download, "pixels": pixels}.items():
+        scores |= {f"{name}_top1": 80.0 - gain, f"{name}_gain": gain, f"{name}_margin": margin}
+    candidates = {source: candidate(source, 0, 0, kind=source)[0] for source in ("download", "trained")}
+    search = Search({}, candidates=list(candidates.values()), chosen={candidates[chosen].name: 1}, scores=scores)
+    search.probe = {"labels": LABELS.tolist()}
+    verdict = judge_search(Path("run"), search)
+    assert verdict.kind == kind and words in verdict.headline
