@@ -1,0 +1,158 @@
+"""The few-label score of raw pixels, the frozen downloads, the default run and `auto`.
+
+    pip install elpv-dataset
+    python benchmarks/few_label_score.py OUT EUROSAT BLOOD elpv [--seeds 0 1 2] [--only pixels auto ...]
+
+A set is a folder with train/ and val/; `elpv` is built from its package. Training sees train/ without its labels. Each
+seed takes 30 labelled images a class from train/, which is all that `auto` may choose by. The features are standardised
+on those, scikit-learn's logistic regression (C = 100 / width) is fitted on 10 of them a class, and the score is the mean
+top-1 on val/ over 10 such draws.
+
+The budgets are wall-clock time, so run it on an idle machine. Results are kept in OUT, and only missing ones are run.
+"""
+
+import argparse
+import csv
+import json
+import statistics
+from collections import defaultdict
+from importlib.resources import files
+from pathlib import Path
+
+import measure
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+from sklearn.preprocessing import StandardScaler
+
+import diptych
+
+LABELLED, FITTED, DRAWS = 30, 10, 10
+DOWNLOADS = {"resnet18": ("timm:resnet18.a1_in1k", 128), "dinov2": ("hf:facebook/dinov2-small", 224)}
+ROWS = {
+    "pixels": "raw pixels",
+    "resnet18 last": "frozen ImageNet ResNet-18 at 128 px, last",
+    "resnet18 layers": "the same, layers",
+    "dinov2 last": "frozen DINOv2-S at 224 px, last",
+    "dinov2 layers": "the same, layers",
+    "default": "the default, 5 minutes",
+    "auto": "`auto`, 10 minutes",
+    "blind": "`auto` without labels, 10 minutes",
+}
+CONTENDERS = ("pixels", *DOWNLOADS, "default", "auto", "blind")
+
+
+def build_elpv(folder: Path) -> Path:
+    """Solar cells in four levels of defect, with a stratified 30% as val/."""
+    root = Path(str(files("elpv_dataset") / "data"))
+    rows = [line.split()[:2] for line in (root / "labels.csv").read_text().splitlines()]
+    sides = train_test_split(rows, test_size=0.3, random_state=0, stratify=[level for _, level in rows])
+    for side, members in zip(("train", "val"), sides):
+        for name, level in members:
+            link = folder / side / f"{float(level):.2f}" / Path(name).name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if not link.is_symlink():
+                link.symlink_to(root / name)
+    return folder
+
+
+def write_list(path: Path, images: list[Path], with_labels: bool) -> Path:
+    with path.open("w", newline="") as file:
+        rows = [[image, image.parent.name] for image in images] if with_labels else [[image] for image in images]
+        csv.writer(file).writerows([["path", "label"] if with_labels else ["path"], *rows])
+    return path
+
+
+def few_label_score(features_nd: np.ndarray, labels_n: np.ndarray, labelled: int, seed: int) -> float:
+    """The first `labelled` rows are the labelled images, and the rest are val/."""
+    features_nd = StandardScaler().fit(features_nd[:labelled]).transform(features_nd)
+    rng = np.random.default_rng(seed)
+    classes = [np.flatnonzero(labels_n[:labelled] == label) for label in np.unique(labels_n)]
+    scores = []
+    for _ in range(DRAWS):
+        drawn = np.concatenate([rng.permutation(rows)[:FITTED] for rows in classes])
+        model = LogisticRegression(C=100 / features_nd.shape[1], max_iter=1000).fit(features_nd[drawn], labels_n[drawn])
+        scores.append(model.score(features_nd[labelled:], labels_n[labelled:]))
+    return 100 * statistics.fmean(scores)
+
+
+def last_and_layers(weights: str, size: int, images: list[Path]) -> dict[str, np.ndarray]:
+    """Both from one pass."""
+    encoder = diptych.load_encoder(weights, input_size=size, features="layers")
+    with torch.inference_mode():
+        batches = (torch.stack([encoder.preprocess(image) for image in part]) for part in np.array_split(images, 100))
+        last, layers = zip(*(encoder.network.forward_both(batch) for batch in batches))
+    return {"last": torch.cat(last).numpy(), "layers": torch.cat(layers).numpy()}
+
+
+def run_contender(contender: str, data: Path, seed: int, folder: Path) -> dict[str, dict[str, float]]:
+    rng = np.random.default_rng(seed)
+    classes = sorted((data / "train").iterdir())
+    labelled = [image for each in classes for image in rng.permutation(sorted(each.iterdir()))[:LABELLED]]
+    scored = [*labelled, *sorted(data.glob("val/*/*"))]
+    labels_n = np.array([image.parent.name for image in scored])
+
+    def result(features_nd: np.ndarray) -> dict[str, float]:
+        return {"score": few_label_score(features_nd, labels_n, len(labelled), seed)}
+
+    if contender in DOWNLOADS:
+        found = last_and_layers(*DOWNLOADS[contender], scored)
+        return {f"{contender} {form}": result(features_nd) for form, features_nd in found.items()}
+    weights, timing = "pixels", {}
+    if contender != "pixels":
+        weights = folder / contender
+        unlabelled = write_list(folder / "unlabelled.csv", sorted(data.glob("train/*/*")), with_labels=False)
+        flags = {
+            "default": ["--budget_minutes", 5],
+            "auto": ["auto", "--budget_minutes", 10, "--eval_path", write_list(folder / "few.csv", labelled, True)],
+            "blind": ["auto", "--budget_minutes", 10],
+        }[contender]
+        ran = measure.run(*measure.MAIN, *flags, "--exp_dir", weights, "--data_path", unlabelled, "--seed", seed)
+        timing = {"seconds": ran.seconds}
+    found = diptych.embed(data_path=write_list(folder / "scored.csv", scored, with_labels=False), init_weight=weights)
+    assert [Path(path).name for path in found.paths] == [image.name for image in scored]
+    return {contender: result(found.features) | timing}
+
+
+def print_table(out: Path, sets: list[str]) -> None:
+    results = defaultdict(list)
+    for path in sorted(out.glob("*/seed*/*.json")):
+        for row, values in json.loads(path.read_text()).items():
+            results[row, path.parents[1].name].append(values)
+
+    def cell(runs: list[dict[str, float]]) -> str:
+        if not runs:
+            return "not run"
+        text = f"{statistics.fmean(run['score'] for run in runs):.1f}"
+        if len(runs) > 1:
+            text += f" ({', '.join(format(run['score'], '.1f') for run in runs)})"
+        return f"{text}, in {max(run['seconds'] for run in runs):.0f} s" if "seconds" in runs[0] else text
+
+    print(f"| encoder | {' | '.join(sets)} |\n|---|{'---|' * len(sets)}")
+    for row, title in ROWS.items():
+        print(f"| {title} | {' | '.join(cell(results[row, name]) for name in sets)} |")
+    print(measure.hardware())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("sets", type=Path, nargs="+")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    args = parser.parse_args()
+    out = args.out.resolve()
+    for given in args.sets:
+        data = build_elpv(out / "elpv/data") if str(given) == "elpv" else given.resolve()
+        for seed in args.seeds:
+            folder = out / given.name / f"seed{seed}"
+            folder.mkdir(parents=True, exist_ok=True)
+            for contender in args.only:
+                if not (path := folder / f"{contender}.json").exists():
+                    path.write_text(json.dumps(run_contender(contender, data, seed, folder)))
+    print_table(out, [given.name for given in args.sets])
+
+
+if __name__ == "__main__":
+    main()
