@@ -16,8 +16,18 @@ from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
 from diptych.configs.settings import FLAGS, Asked, InMemory
+from diptych.engine.results import (
+    BestEncoder,
+    Comparison,
+    DataCheck,
+    Embeddings,
+    Export,
+    PackedCopy,
+    Predictions,
+    Run,
+    Scores,
+)
 from diptych.engine.results import ComparedWeights as ComparedWeights
-from diptych.engine.results import BestEncoder, Comparison, DataCheck, Embeddings, Export, PackedCopy, Predictions, Run, Scores
 
 if TYPE_CHECKING:
     from diptych.engine.evaluation.encoder import Encoder

@@ -5,8 +5,8 @@
 
 A set is a folder with train/ and val/; `elpv` is built from its package. Training sees train/ without its labels. Each
 seed takes 30 labelled images a class from train/, which is all that `auto` may choose by. The features are standardised
-on those, scikit-learn's logistic regression (C = 100 / width) is fitted on 10 of them a class, and the score is the mean
-top-1 on val/ over 10 such draws.
+on those, scikit-learn's logistic regression (C = 100 / width) is fitted on 10 of them a class, and the score is the
+mean top-1 on val/ over 10 such draws.
 
 The budgets are wall-clock time, so run it on an idle machine. Results are kept in OUT, and only missing ones are run.
 """

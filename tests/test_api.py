@@ -39,7 +39,7 @@ def test_every_command_is_a_documented_function_with_a_public_result():
     for name, command in COMMANDS.items():
         function = getattr(diptych, name)
         assert name in diptych.__all__ and name in dir(diptych)
-        assert inspect.signature(function).return_annotation in diptych.__all__
+        assert set(inspect.signature(function).return_annotation.split(" | ")) <= set(diptych.__all__)
         assert all(f"\n    {flag}: " in function.__doc__ for flag in command.flags), name
     assert all(hasattr(diptych, name) for name in diptych.__all__) and not hasattr(diptych, "pretrian")
 

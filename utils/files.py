@@ -52,8 +52,10 @@ def append_text(path: Path, text: str) -> None:
 def writable_folder(folder: str | Path) -> Path:
     """The nearest folder that exists at or above `folder`. Nothing is created until there are results to write."""
     found = next(path for path in (Path(folder).absolute(), *Path(folder).absolute().parents) if os.path.lexists(path))
-    if not found.is_dir() or not os.access(found, os.W_OK):
-        raise UserError(f"Cannot write in {folder}: {found} is not a folder that can be written. Choose another.")
+    if not found.is_dir():
+        raise UserError(f"Cannot write in {folder}: {found} is not a folder. Choose another.")
+    if not os.access(found, os.W_OK):
+        raise UserError(f"Cannot write in {folder}: Permission denied, or {found} is read-only. Choose another.")
     return found
 
 

@@ -77,7 +77,8 @@ def test_thirteen_bands_of_16_bits_go_through_training_and_later_commands(tmp_pa
 
 
 def test_cut_and_altered_files_are_read_or_listed_and_end_no_run(tmp_path):
-    rng, data = np.random.default_rng(0), make_images(tmp_path / "data", 160, classes=())
+    total = 480  # so that the damaged ones stay under the share that stops a run
+    rng, data = np.random.default_rng(0), make_images(tmp_path / "data", total - len(KINDS), classes=())
     for number, (content, *_) in enumerate(KINDS.values()):
         damaged = np.frombuffer(content, np.uint8)[: rng.integers(len(content) // 2, 2 * len(content))].copy()
         damaged[rng.integers(len(damaged), size=3)] = rng.integers(256, size=3)
@@ -87,9 +88,9 @@ def test_cut_and_altered_files_are_read_or_listed_and_end_no_run(tmp_path):
     flags = ("--data_path", data, "--exp_dir", tmp_path / "run", "--ep", 1, "--dataloader_workers", 1)
     run_main(*TINY, *flags, ranks=2)
     listed = [line.split("\t")[0] for line in (tmp_path / "run/skipped_files.txt").read_text().splitlines()]
-    assert len(listed) > 5 and report["images"] + len(listed) == 192
+    assert len(listed) > 5 and report["images"] + len(listed) == total
     assert listed == sorted(entry["path"] for entry in report["skipped"])
-    assert len(losses(tmp_path / "run")) == 24 and np.isfinite(losses(tmp_path / "run")).all()
+    assert len(losses(tmp_path / "run")) == total // 8 and np.isfinite(losses(tmp_path / "run")).all()
 
 
 def test_too_many_unreadable_files_stop_training_but_not_check(tmp_path):

@@ -102,7 +102,7 @@ def test_timm_gives_the_features_the_classes_and_the_preprocessing(classifier, e
     ],
 )
 def test_other_backbones_load_by_the_printed_lines(model, target, channels, exported, tmp_path):
-    settings = {"input_size": 32, "channels": channels, "mean": [0.5] * channels, "std": [0.2] * channels}
+    settings = {"input_size": (32, 32), "channels": channels, "mean": [0.5] * channels, "std": [0.2] * channels}
     encoder, _ = make_run(tmp_path, model, **settings)
     loaded = executed(exported(tmp_path, target, tmp_path / "out"))["model"]
     assert difference(loaded(pictures(channels)), encoder(pictures(channels))) < 1e-3
@@ -152,7 +152,7 @@ def test_detectron2_gets_its_documented_names_and_settings(depth, blocks, convol
         ({"model": "ws_mini4"}, "torchvision", "no such architecture. Use --format onnx"),
         ({"model": "resnet18", "stem": "small"}, "timm", "no small stem. Use --format onnx"),
         ({"model": "resnet18", "channels": 5}, "detectron2", "3 channels.* Use --format timm or onnx"),
-        ({"model": "test_vit", "input_size": 32}, "detectron2", "only resnet18.* Use --format timm or onnx"),
+        ({"model": "test_vit", "input_size": (32, 32)}, "detectron2", "only resnet18.* Use --format timm or onnx"),
     ],
 )
 def test_a_target_that_cannot_hold_the_model_names_one_that_can(flags, target, message, tmp_path):
@@ -163,7 +163,7 @@ def test_a_target_that_cannot_hold_the_model_names_one_that_can(flags, target, m
 
 def test_an_export_that_fails_its_check_leaves_the_earlier_one(exported, tmp_path, monkeypatch):
     run, out = tmp_path / "run", tmp_path / "out"
-    make_run(run, "test_vit", input_size=32)
+    make_run(run, "test_vit", input_size=(32, 32))
     exported(run, "timm", out)
     exported(run, "timm", out)
     before, write = (out / "model.safetensors").read_bytes(), to_timm.write

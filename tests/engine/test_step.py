@@ -36,7 +36,7 @@ def test_clip_shortens_the_update_to_that_norm_and_keeps_its_direction():
     for clip in (0, 0.01):
         stepper = make_stepper(opt="sgd", clip=clip)
         before = trained_weights(stepper)
-        norms.append(stepper(1, make_views(), LABELS)["grad_norm"])
+        norms.append(stepper.train_step(1, make_views(), LABELS)["grad_norm"])
         updates.append(trained_weights(stepper) - before)
     assert norms[0] == norms[1] > 0.1 and updates[0].norm() > 1e-4
     torch.testing.assert_close(updates[1], updates[0] * 0.01 / norms[0], rtol=1e-4, atol=1e-12)
@@ -55,7 +55,7 @@ def test_the_momentum_follows_a_cosine_to_its_end():
     stepper = make_stepper(momentum=0.5, momentum_end=0.9)
     method = stepper.method
     nn.init.zeros_(method.key_encoder.conv1.weight)
-    stepper(2, make_views(), LABELS)  # of 8
+    stepper.train_step(2, make_views(), LABELS)  # of 8
     momentum = 0.9 - 0.4 * (1 + math.cos(math.pi / 4)) / 2
     torch.testing.assert_close(method.key_encoder.conv1.weight, (1 - momentum) * method.encoder.conv1.weight)
 
@@ -95,4 +95,4 @@ def test_a_method_pairs_three_views_as_documented_and_reads_its_flags(name):
     for parameter in stepper.method.projector.parameters():  # so that the key network differs
         nn.init.normal_(parameter)
     expected = expected_loss(name, stepper.method, make_views(3)).detach()
-    torch.testing.assert_close(stepper(1, make_views(3), LABELS)["loss"], expected)
+    torch.testing.assert_close(stepper.train_step(1, make_views(3), LABELS)["loss"], expected)

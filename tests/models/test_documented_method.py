@@ -24,6 +24,7 @@ def test_each_view_picks_the_next_view_of_its_image(view_count):
     exec(code_block("python"), example)
     (flag,) = yaml.safe_load(code_block("yaml"))["flags"]
     head = {"proj_layers": 2, "proj_hidden": 16, "proj_dim": 6, "proj_norm": "none", "proj_ws": False}
+    head["proj_out_bn"] = False
     torch.manual_seed(0)
     encoder = nn.Linear(5, 7)
     encoder.feature_width = 7
