@@ -13,7 +13,9 @@ The budgets are wall-clock time, so run it on an idle machine. Results are kept 
 
 import argparse
 import csv
+import functools
 import json
+import math
 import statistics
 from collections import defaultdict
 from importlib.resources import files
@@ -27,6 +29,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 import diptych
+from diptych.utils import hardware
 
 LABELLED, FITTED, DRAWS = 30, 10, 10
 DOWNLOADS = {"resnet18": ("timm:resnet18.a1_in1k", 128), "dinov2": ("hf:facebook/dinov2-small", 224)}
@@ -58,9 +61,10 @@ def build_elpv(folder: Path) -> Path:
 
 
 def write_list(path: Path, images: list[Path], with_labels: bool) -> Path:
+    """Without labels the column is empty, since a list that lacks it takes its labels from the folders."""
     with path.open("w", newline="") as file:
-        rows = [[image, image.parent.name] for image in images] if with_labels else [[image] for image in images]
-        csv.writer(file).writerows([["path", "label"] if with_labels else ["path"], *rows])
+        rows = [[image, image.parent.name if with_labels else ""] for image in images]
+        csv.writer(file).writerows([["path", "label"], *rows])
     return path
 
 
@@ -77,28 +81,32 @@ def few_label_score(features_nd: np.ndarray, labels_n: np.ndarray, labelled: int
     return 100 * statistics.fmean(scores)
 
 
-def last_and_layers(weights: str, size: int, images: list[Path]) -> dict[str, np.ndarray]:
-    """Both from one pass."""
+@functools.cache
+def last_and_layers(weights: str, size: int, images: tuple[Path, ...]) -> dict[str, torch.Tensor]:
+    """Both from one pass on the CPU, in the precision that embed would take there."""
     encoder = diptych.load_encoder(weights, input_size=size, features="layers")
-    with torch.inference_mode():
-        batches = (torch.stack([encoder.preprocess(image) for image in part]) for part in np.array_split(images, 100))
+    cpu = torch.device("cpu")
+    parts = np.array_split(images, math.ceil(len(images) / 16))
+    with torch.inference_mode(), hardware.configured(), hardware.autocast(hardware.pick_precision("auto", cpu), cpu):
+        batches = (torch.stack([encoder.preprocess(image) for image in part]) for part in parts)
         last, layers = zip(*(encoder.network.forward_both(batch) for batch in batches))
-    return {"last": torch.cat(last).numpy(), "layers": torch.cat(layers).numpy()}
+    return {"last": torch.cat(last).float(), "layers": torch.cat(layers).float()}
 
 
 def run_contender(contender: str, data: Path, seed: int, folder: Path) -> dict[str, dict[str, float]]:
     rng = np.random.default_rng(seed)
     classes = sorted((data / "train").iterdir())
     labelled = [image for each in classes for image in rng.permutation(sorted(each.iterdir()))[:LABELLED]]
-    scored = [*labelled, *sorted(data.glob("val/*/*"))]
+    held_out = sorted(data.glob("val/*/*"))
+    scored = [*labelled, *held_out]
     labels_n = np.array([image.parent.name for image in scored])
 
     def result(features_nd: np.ndarray) -> dict[str, float]:
         return {"score": few_label_score(features_nd, labels_n, len(labelled), seed)}
 
     if contender in DOWNLOADS:
-        found = last_and_layers(*DOWNLOADS[contender], scored)
-        return {f"{contender} {form}": result(features_nd) for form, features_nd in found.items()}
+        few, val = (last_and_layers(*DOWNLOADS[contender], tuple(side)) for side in (labelled, held_out))
+        return {f"{contender} {form}": result(torch.cat([few[form], val[form]]).numpy()) for form in few}
     weights, timing = "pixels", {}
     if contender != "pixels":
         weights = folder / contender

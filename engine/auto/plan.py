@@ -14,12 +14,15 @@ from diptych.models.backbones.description import Description, describe
 DOWNLOADS = ("hf:facebook/dinov2-small", "timm:resnet18.a1_in1k")  # the likeliest to win first
 SIZES = (112, 224)
 CROP_SIZES = (56, 84, 112)  # for continuing; the network is then used at twice that
+LEAST_COLOUR_SHARE = 0.2  # see Probe.colour_share; from here on, colour counts as the signal
 
 # Shares of the budget.
 FROZEN_SHARE = 0.15  # the most for trying frozen networks
 SCRATCH_SHARE = 0.2  # for the small network, beside a network to continue
 LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
 FIRST_LOOK = 0.35  # of a run's steps, after which it is scored and may be dropped
+# A schedule is planned this much longer than its time. Cutting a cosine's tail costs less than leaving time unused.
+SCHEDULE_STRETCH = 1.2
 ENOUGH_STEPS = 800  # before more time goes into larger crops
 
 # A run is dropped at its first look if it is this many points under the best candidate so far. The small network

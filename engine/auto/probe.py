@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from diptych import dist
@@ -41,6 +42,18 @@ class Probe:
 
     def try_pixels(self) -> Candidate:
         return self._candidate("pixels", "pixels", self.inputs.input_size[0], "last", self.pixels["features"], 0.0)
+
+    def colour_share(self) -> float:
+        """How much of the way from chance to a perfect score the colours go alone, without shapes or brightness."""
+        if self.labels is None or self.inputs.channels != 3:
+            return 0.0
+        pixels_ncp = self.pixels["features"].float().unflatten(1, (3, -1))
+        pixels_ncp = pixels_ncp * torch.tensor(self.inputs.std)[:, None] + torch.tensor(self.inputs.mean)[:, None]
+        chroma_ncp = pixels_ncp - pixels_ncp.mean(1, keepdim=True)
+        deciles_nd = chroma_ncp.quantile(torch.linspace(0.1, 0.9, 9), dim=2).transpose(0, 1).flatten(1)
+        score = selection.cross_validated(few_labels.kernel(deciles_nd, slice(None)), self.labels) / 100
+        chance = 1 / len(np.unique(self.labels))
+        return dist.broadcast_object((score - chance) / (1 - chance))
 
     def try_network(self, source: str, kind: str, weights: Weights, size: int) -> list[Candidate]:
         """Its last layer, its joined layers and, if it was trained here, both together. One pass gives them all."""

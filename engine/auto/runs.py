@@ -20,6 +20,7 @@ from diptych.utils.console import attached_console, quiet
 
 # The search scores its runs itself, and a run of minutes must not lose most of them to a kill.
 HOUSEKEEPING = {"eval_images": 40, "eval_every": 0, "save_minutes": 1}
+RESUMING_SECONDS = 2.0  # to open a run again, and to score and save it when it stops
 
 
 def with_recipe(flags: Mapping[str, Any]) -> Asked:

@@ -1,6 +1,7 @@
 """The search, stage by stage. Each stage saves what it found, so a launch goes on where the last one stopped."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from diptych import dist
@@ -36,6 +37,18 @@ class Searcher:
         self.probe = probe
         self.images = images
         self._weights: dict[str, Weights] = {}
+
+    def keep_colours_if_they_tell_classes(self) -> None:
+        """Views that change hue teach a network to ignore it. Labels show better than pixels whether that is a loss."""
+        changes_hue = self.search.views["views"] == "photos" and "hue" not in self.search.views
+        if not changes_hue or "views" in self.asked or self.search.trainings:
+            return
+        if (share := self.probe.colour_share()) >= plan.LEAST_COLOUR_SHARE:
+            self.search.views |= {"hue": 0.0, "saturation": 0.0, "grey_p": 0.0}
+            self.note(
+                f"Chose --hue 0 --saturation 0 --grey_p 0: colour alone goes {share:.0%} of the way from chance to a "
+                "perfect score on the labelled images."
+            )
 
     def try_frozen_networks(self) -> None:
         """The given weights and the downloads, at the sizes that the budget affords."""
@@ -118,13 +131,24 @@ class Searcher:
                 training.state = "dropped"
                 self.save()
                 return
-        # The steps were fitted to a timing of a few seconds. If the machine has slowed since, cut the schedule's tail.
-        step, images_per_sec = runs.progress(folder)
-        affordable = (deadline - self.clock.spent) * images_per_sec / runs.with_recipe(flags)["bs"]
-        runs.train_until(min(steps, step + max(0, int(affordable))), flags)
+        last_step = self._train_to_deadline(flags, deadline)
+        if last_step < steps:
+            training.flags["stop_after_steps"] = last_step
+            self.note(f"The {name} network's time was up at step {last_step:,}, so add --stop_after_steps {last_step}.")
         self._try(name, "trained", runs.with_recipe(flags)["input_size"][0])
         training.state = "done"
         self.save()
+
+    def _train_to_deadline(self, flags: dict[str, Any], deadline: float) -> int:
+        """Returns the last step. A machine's speed drifts, so the steps that still fit are counted again on the way."""
+        for share_of_time in (0.75, 1.0):
+            step, images_per_sec = runs.progress(Path(flags["exp_dir"]))
+            seconds = share_of_time * (deadline - self.clock.spent) - runs.RESUMING_SECONDS
+            affordable = int(seconds * images_per_sec / runs.with_recipe(flags)["bs"])
+            if affordable > 0 and step < flags["max_steps"]:
+                runs.train_until(min(flags["max_steps"], step + affordable), flags)
+                self.save()
+        return runs.progress(Path(flags["exp_dir"]))[0]
 
     def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
         if start is None:
@@ -133,11 +157,16 @@ class Searcher:
         else:
             weights = self.weights_of(start.source, start.kind)
             flags = plan.continuing_flags(start, weights, seconds, len(self.images))
+        recipe = runs.with_recipe(flags)
+        self.note(
+            f"Chose crops of {recipe['small_size']} px for the {name} network, which is then used at "
+            f"{recipe['input_size'][0]} px: in {seconds:.0f} s, larger ones would leave too few steps."
+        )
         data_flags = {flag: self.asked[flag] for flag in DATA_FLAGS if flag in self.asked}
         flags = {"exp_dir": str(self.folder.path / name), **to_plain(data_flags), **flags, **self.search.views}
         if self.probe.inputs.pixel_range:
             flags["pixel_range"] = list(self.probe.inputs.pixel_range)
-        steps = runs.steps_within(seconds, flags | self._flags_of_this_launch(name), weights, self.images)
+        steps = runs.steps_within(plan.SCHEDULE_STRETCH * seconds, flags | self._flags_of_this_launch(name), weights, self.images)
         return flags | {"max_steps": steps}
 
     def _flags_of_this_launch(self, name: str) -> dict[str, Any]:

@@ -86,6 +86,7 @@ def run(asked: Asked) -> BestEncoder:
         folder.lock()
         console.back_up_to(path if dist.is_local_master() else None)
         searcher = Searcher(search, asked, folder, clock, probe, splits.train)
+        searcher.keep_colours_if_they_tell_classes()
         searcher.save()
         searcher.try_frozen_networks()
         searcher.train_networks()

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from diptych.configs.errors import UserError
 from diptych.models.backbones.options import Options
 
+MOST_UNFUSED_PIXELS = 256 * 256  # beyond it, the attention matrices take too much memory
+
 
 class FixedGridViT(VisionTransformer):
     """Keeps its position embeddings on the grid they were trained on, and resizes them for each input.
@@ -39,6 +41,15 @@ class FixedGridViT(VisionTransformer):
         patch_height, patch_width = self.patch_embed.patch_size
         self.patch_embed.set_input_size(img_size=(rows * patch_height, columns * patch_width))
         self.pos_embed = nn.Parameter(table_1nd)
+
+    def forward_features(self, images_bchw: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        """On a CPU in bf16, plain matrix products are two to five times as fast as torch's fused attention."""
+        in_cpu_bf16 = images_bchw.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+        is_small = images_bchw.shape[2] * images_bchw.shape[3] <= MOST_UNFUSED_PIXELS
+        blocks: Any = self.blocks
+        for block in blocks:
+            block.attn.fused_attn = not (in_cpu_bf16 and is_small)
+        return super().forward_features(images_bchw, *arguments, **options)
 
     def _pos_embed(self, patches_bhwd: Tensor) -> Tensor:
         batch, rows, columns, _ = patches_bhwd.shape

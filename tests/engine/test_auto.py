@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from PIL import Image
 from test_report import Page
 from test_weights import make_run
 
@@ -167,3 +168,31 @@ def test_bad_requests_are_refused_and_nothing_is_written(images, blind, tmp_path
             diptych.auto(**base | changes)
         assert not (tmp_path / "run").exists()
     assert "holds a search" in refused("--exp_dir", blind[0])
+
+
+def with_a_slow_machine(download):
+    without_network(download)
+    progress = runs.progress
+    runs.progress = lambda folder: (progress(folder)[0], 0.0)
+
+
+def test_a_run_whose_time_is_up_is_cut_and_its_command_says_where(flags, download, tmp_path):
+    output = run_main(*flags, "--exp_dir", tmp_path, before=partial(with_a_slow_machine, download)).output
+    assert "time was up at step 2" in output and checkpoint(tmp_path / "continued")["step"] == 2
+    assert f"--max_steps {STEPS} --stop_after_steps 2" in Page(tmp_path).text
+
+
+@pytest.mark.parametrize("colour_is_the_label", [False, True])
+def test_views_keep_the_colours_if_they_tell_the_classes_apart(colour_is_the_label, tmp_path):
+    rng = np.random.default_rng(0)
+    sky_hwc = np.linspace(40, -40, 16)[:, None, None]
+    for number in range(120):
+        label = number % 2
+        redness = 30 * (2 * (label if colour_is_the_label else number // 2 % 2) - 1)
+        pixels_hwc = 128 + sky_hwc + np.array([redness, 0, -redness]) + rng.normal(0, 5, (16, 16, 3))
+        (tmp_path / f"data/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels_hwc.astype(np.uint8)).save(tmp_path / f"data/{label}/{number}.png")
+    flags = ("auto", "--data_path", tmp_path / "data", "--eval_path", tmp_path / "data", "--budget_minutes", 9)
+    run_main(*flags, "--exp_dir", tmp_path / "run", before=without_network)
+    settings = checkpoint(tmp_path / "run/scratch")["args"]
+    assert settings["views"] == "photos" and (settings["hue"] == settings["grey_p"] == 0) == colour_is_the_label
