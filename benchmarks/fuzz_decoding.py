@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(ROOT), str(ROOT / "tests/data")]
+sys.path[:0] = [str(ROOT), str(ROOT / "tests/data/decoding")]
 import checkout
 
 checkout.register_package()

@@ -44,7 +44,7 @@ def write_report(folder: Path) -> Verdict:
 
 
 def write_page(path: Path, template: str, verdict: Verdict, **values: Any) -> None:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     page = environment.get_template(template).render(
         verdict=verdict, tone=TONES.get(verdict.kind, OTHER_TONE), **values
