@@ -27,7 +27,7 @@ ENOUGH_STEPS = 800  # before more time goes into larger crops
 
 # A run is dropped at its first look if it is this many points under the best candidate so far. The small network
 # starts from nothing and still has far to go then. The continued one starts from that candidate's level.
-DROP_MARGINS = {"scratch": 20.0, "continued": 8.0}
+DROP_MARGINS = {"scratch": 14.0, "continued": 8.0}
 # Without labels, the weights of the parts. The small network helps much on some images and harms a little on others.
 BLIND_WEIGHTS = {"frozen": 1.0, "continued": 1.0, "scratch": 0.5}
 
