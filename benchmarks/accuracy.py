@@ -18,7 +18,8 @@ RUNS = {
     "fast_1": ("cifar10_fast", "--config cifar10_fast --budget_minutes 0.75"),
     "fast_10": ("cifar10_fast", "--config cifar10_fast --budget_minutes 9.85"),
     "resnet18_1": ("resnet18, fast recipe", "--config cifar10_fast --model resnet18 --budget_minutes 0.75"),
-    "moco_10": ("MoCo, ws_resnet18, defaults", "--budget_minutes 9.85"),
+    "moco_10": ("plain MoCo, ws_resnet18", "--opt adamw --budget_minutes 9.85"),
+    "default_10": ("the default", "--budget_minutes 9.85"),
 }
 
 

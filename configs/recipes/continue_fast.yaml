@@ -1,10 +1,10 @@
 # What `auto` does to a download in minutes: SimCLR on two small crops, with only the last blocks learning.
 # Give --init_weight, and --train_blocks for a third of the backbone. Its scores: docs/benchmarks.md.
 method: simclr
-input_size: 112
+input_size: 168
 large_views: 0
 small_views: 2
-small_size: 56
+small_size: 84
 small_crop: [0.35, 1.0]
 blur_p: 0
 freeze_bn: true

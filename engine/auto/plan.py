@@ -13,7 +13,9 @@ from diptych.models.backbones.description import Description, describe
 
 DOWNLOADS = ("hf:facebook/dinov2-small", "timm:resnet18.a1_in1k")  # the likeliest to win first
 SIZES = (112, 224)
-CROP_SIZES = (56, 84, 112)  # for continuing; the network is then used at twice that
+# For continuing: each size of crop, and the steps that must remain with it. The network is then used at twice the size.
+# Up to 84 px, larger crops gain more than further steps do.
+STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800}
 LEAST_COLOUR_SHARE = 0.2  # see Probe.colour_share; from here on, colour counts as the signal
 
 # Shares of the budget.
@@ -23,7 +25,6 @@ LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
 FIRST_LOOK = 0.35  # of a run's steps, after which it is scored and may be dropped
 # A schedule is planned this much longer than its time. Cutting a cosine's tail costs less than leaving time unused.
 SCHEDULE_STRETCH = 1.2
-ENOUGH_STEPS = 800  # before more time goes into larger crops
 
 # A run is dropped at its first look if it is this many points under the best candidate so far. The small network
 # starts from nothing and still has far to go then. The continued one starts from that candidate's level.
@@ -56,16 +57,24 @@ def scratch_flags(seconds: float, side: int, images: int) -> dict[str, Any]:
 
 
 def continuing_flags(start: Candidate, weights: Weights, seconds: float, images: int) -> dict[str, Any]:
-    """The largest crops with which the time still gives ENOUGH_STEPS, by the speed of `start`, which is frozen."""
+    """The largest crops with which the time still gives enough steps, by the speed of `start`, which is frozen."""
     recipe = read_recipe("continue_fast")
-    pixels_per_step = recipe["bs"] * recipe["small_views"] * 5 / 3  # a third of the blocks have a backward pass
-    affordable = math.sqrt(seconds * start.images_per_sec * start.size**2 / (ENOUGH_STEPS * pixels_per_step))
-    crop = max((size for size in CROP_SIZES if size <= affordable), default=CROP_SIZES[0])
-    crop = min(crop, max(16, start.size // 2))
+    passes_per_step = recipe["bs"] * recipe["small_views"] * 5 / 3  # a third of the blocks have a backward pass
+    crop = max(
+        size
+        for size, steps in STEPS_FOR_CROP.items()
+        if steps * passes_per_step * seconds_per_image(start, size) <= max(seconds, 0)
+    )
+    crop = min(crop, max(16, max(sizes_to_try(weights)) // 2))
     flags = {"config": "continue_fast", "init_weight": start.source, **_batch("continue_fast", images)}
     flags |= {"input_size": in_whole_patches(2 * crop, weights), "small_size": in_whole_patches(crop, weights)}
     backbone = backbone_of(weights)
     return flags | {"train_blocks": math.ceil(backbone.depth / 3)} if backbone.blocks else flags
+
+
+def seconds_per_image(known: Candidate, size: int) -> float:
+    """Of a forward pass at another size."""
+    return (size / known.size) ** 2 / known.images_per_sec
 
 
 def blind_choice(candidates: Sequence[Candidate]) -> Repeats:

@@ -21,7 +21,7 @@ log = logging.getLogger("diptych")
 # The flags that a search hands on to its runs: those about the data, and those about this launch.
 DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "stream", "channels", "seed")
 LAUNCH_FLAGS = ("precision", "dataloader_workers", "timeout", "timezone", "overwrite")
-CLOSING_SECONDS = 6.0  # for choosing, saving and the report, beside the last scoring
+CLOSING_SECONDS = 10.0  # for choosing, saving and the report, beside the last scoring
 
 
 class Searcher:
@@ -230,10 +230,11 @@ class Searcher:
 
     def _seconds_for_training(self, start: Candidate | None) -> float:
         """What is left, less the time to score the result and to finish."""
-        scoring = (
-            len(self.probe.names) / start.images_per_sec * min(1, (plan.SIZES[0] / start.size) ** 2) if start else 0
-        )
-        return self.clock.left - scoring - CLOSING_SECONDS
+        seconds = self.clock.left - CLOSING_SECONDS
+        if start is None:
+            return seconds
+        flags = plan.continuing_flags(start, self.weights_of(start.source, start.kind), seconds, len(self.images))
+        return seconds - len(self.probe.names) * plan.seconds_per_image(start, flags["input_size"])
 
     @staticmethod
     def _best(candidates: list[Candidate]) -> Candidate | None:
