@@ -179,6 +179,9 @@ class _Table(Table):
 
 
 class _Columns(Columns):
+    def choose_header(self, nearest_first: list[list[str]]) -> list[str]:
+        return nearest_first[0] if nearest_first else []
+
     def look_further(self) -> None:
         """Only the first rows counted."""
 

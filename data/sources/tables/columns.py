@@ -17,6 +17,7 @@ LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", 
 SPLIT_HEADERS = ("split", "set", "subset", "partition")
 SAMPLE_ROWS = 200
 _MAX_SPLITS = 6
+_MAX_HEADER_ROWS = 4
 
 
 class NoImages(UserError):
@@ -44,7 +45,7 @@ class Columns:
         self.sample = [row for row in (first, *itertools.islice(rows, SAMPLE_ROWS)) if any(map(is_key, row.cells))]
         self.usual_width = Counter(len(row.cells) for row in self.sample).most_common(1)[0][0]
         headers = (row.cells for row in reversed(above) if sum(map(bool, row.cells)) >= min(self.usual_width, 2))
-        self.header = next(headers, [])
+        self.header = self.choose_header(list(itertools.islice(headers, _MAX_HEADER_ROWS)))
         self.names = [simplify(name) for name in self.header]
         self.width = max(len(self.header), *(len(row.cells) for row in self.sample))
         self.values = [[row.cell(column) for row in self.sample] for column in range(self.width)]
@@ -58,6 +59,15 @@ class Columns:
         self.label_is_open = False  # several columns might hold labels
         if self.label is None and not options.label_pattern:
             self.label = self.find_label()
+
+    def choose_header(self, nearest_first: list[list[str]]) -> list[str]:
+        """Titles may stand above the header, and units or explanations below it."""
+
+        def likeness(cells: list[str]) -> tuple[bool, int]:
+            names = list(filter(None, map(simplify, cells)))
+            return any(name in (*LABEL_HEADERS, *SPLIT_HEADERS) for name in names), min(len(names), self.usual_width)
+
+        return max(nearest_first, key=likeness, default=[])
 
     def rows(self) -> Iterator[Row]:
         """Those below the header, which may come again where tables were joined."""

@@ -57,6 +57,13 @@ def test_lists_named_after_splits_are_splits(tmp_path):
     assert summary(splits) == (2, 2, "a b", 0) and splits.val.name(0) == "1.png"
 
 
+@pytest.mark.parametrize("above", ["", "Survey,of,March,2024\n"])
+@pytest.mark.parametrize("units", ["", ",,mm,-\n", "text,text,mm,kg\n"])
+def test_the_header_is_found_between_a_title_and_units(above, units, tmp_path):
+    splits = read(tmp_path, f"{above}path,label,width,weight\n{units}0.png,a,3,1.5\n1.png,b,4,2.5\n")
+    assert summary(splits) == (2, 0, "a b", 0)
+
+
 @pytest.mark.parametrize("header", ["file,finding\n", ""])
 def test_labels_may_start_late(header, tmp_path):
     rows = "".join(f"{number}.png{',' + 'ab'[number % 2] if number > 400 else ''}\n" for number in range(403))
