@@ -16,6 +16,7 @@ SIZES = (112, 224)
 # For continuing: each size of crop, and the steps that must remain with it. The network is then used at twice the size.
 # Up to 84 px, larger crops gain more than further steps do.
 STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800}
+HEAD_START = 3.0  # points, about the noise of a score on a few hundred labels
 LEAST_COLOUR_SHARE = 0.2  # see Probe.colour_share; from here on, colour counts as the signal
 
 # Shares of the budget.
@@ -46,6 +47,15 @@ def sizes_to_try(weights: Weights) -> list[int]:
 def in_whole_patches(size: int, weights: Weights) -> int:
     backbone = backbone_of(weights)
     return backbone.stride * max(2, round(size / backbone.stride)) if backbone.family == "vit" else size
+
+
+def network_to_continue(frozen: Sequence[Candidate]) -> Candidate | None:
+    """The best form of the first network, which is the likeliest to gain, unless another is clearly ahead."""
+
+    def standing(candidate: Candidate) -> float:
+        return (candidate.score or 0.0) + HEAD_START * (candidate.source == frozen[0].source)
+
+    return max(frozen, key=standing, default=None)
 
 
 def scratch_flags(seconds: float, side: int, images: int) -> dict[str, Any]:

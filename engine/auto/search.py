@@ -79,7 +79,7 @@ class Searcher:
 
     def train_networks(self) -> None:
         """The small network first, so that the time saved by dropping it goes to continuing the best frozen one."""
-        start = self._best(self._frozen())
+        start = plan.network_to_continue(self._frozen())
         if start is None:
             self.note("There is no trained network to start from, so the whole budget goes to training from scratch.")
             self._train("scratch", None, max(self._seconds_for_training(None), 1.0))
@@ -157,15 +157,15 @@ class Searcher:
         else:
             weights = self.weights_of(start.source, start.kind)
             flags = plan.continuing_flags(start, weights, seconds, len(self.images))
-        recipe = runs.with_recipe(flags)
-        self.note(
-            f"Chose crops of {recipe['small_size']} px for the {name} network, which is then used at "
-            f"{recipe['input_size'][0]} px: in {seconds:.0f} s, larger ones would leave too few steps."
-        )
         data_flags = {flag: self.asked[flag] for flag in DATA_FLAGS if flag in self.asked}
         flags = {"exp_dir": str(self.folder.path / name), **to_plain(data_flags), **flags, **self.search.views}
         if self.probe.inputs.pixel_range:
             flags["pixel_range"] = list(self.probe.inputs.pixel_range)
+        recipe = runs.with_recipe(flags)
+        self.note(
+            f"Chose crops of {recipe['small_size']} px for the {name} network, which is then used at "
+            f"{recipe['input_size'][0]} px: larger ones would leave too few steps in {seconds:.0f} s."
+        )
         steps = runs.steps_within(plan.SCHEDULE_STRETCH * seconds, flags | self._flags_of_this_launch(name), weights, self.images)
         return flags | {"max_steps": steps}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from diptych.engine.auto import selection
+from diptych.engine.auto import plan, selection
 from diptych.engine.evaluation.few_labels import kernel
 from diptych.engine.report.search_page import judge_search
 from diptych.engine.run.search_file import Candidate, Search
@@ -25,6 +25,13 @@ def candidate(source, signal, seed, width=32, kind="trained", labels=LABELS):
 def test_equals_are_joined_and_noise_is_left_out():
     (first, _), (second, _), (noise, _) = candidate("a", 0.35, 1), candidate("b", 0.35, 2), candidate("noise", 0, 3)
     assert selection.choose([first, second, noise], LABELS).keys() == {first.name, second.name}
+
+
+@pytest.mark.parametrize(("second_score", "continued"), [(41.0, "first"), (45.0, "second")])
+def test_the_first_network_is_continued_unless_another_is_clearly_ahead(second_score, continued):
+    frozen = [candidate(source, 0, 0, kind="download")[0] for source in ("first", "second")]
+    frozen[0].score, frozen[1].score = 40.0, second_score
+    assert plan.network_to_continue(frozen).source == continued
 
 
 def test_repeating_a_part_gives_the_kernel_that_was_scored_and_the_share_that_was_meant():
