@@ -166,7 +166,8 @@ class Searcher:
             f"Chose crops of {recipe['small_size']} px for the {name} network, which is then used at "
             f"{recipe['input_size'][0]} px: larger ones would leave too few steps in {seconds:.0f} s."
         )
-        steps = runs.steps_within(plan.SCHEDULE_STRETCH * seconds, flags | self._flags_of_this_launch(name), weights, self.images)
+        timed_flags = flags | self._flags_of_this_launch(name)
+        steps = runs.steps_within(plan.SCHEDULE_STRETCH * seconds, timed_flags, weights, self.images)
         return flags | {"max_steps": steps}
 
     def _flags_of_this_launch(self, name: str) -> dict[str, Any]:
