@@ -42,14 +42,14 @@ class FixedGridViT(VisionTransformer):
         self.patch_embed.set_input_size(img_size=(rows * patch_height, columns * patch_width))
         self.pos_embed = nn.Parameter(table_1nd)
 
-    def forward_features(self, images_bchw: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    def forward_features(self, x: Tensor, *arguments: Any, **options: Any) -> Tensor:
         """On a CPU in bf16, plain matrix products are two to five times as fast as torch's fused attention."""
-        in_cpu_bf16 = images_bchw.device.type == "cpu" and torch.is_autocast_enabled("cpu")
-        is_small = images_bchw.shape[2] * images_bchw.shape[3] <= MOST_UNFUSED_PIXELS
+        in_cpu_bf16 = x.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+        is_small = x.shape[2] * x.shape[3] <= MOST_UNFUSED_PIXELS
         blocks: Any = self.blocks
         for block in blocks:
             block.attn.fused_attn = not (in_cpu_bf16 and is_small)
-        return super().forward_features(images_bchw, *arguments, **options)
+        return super().forward_features(x, *arguments, **options)
 
     def _pos_embed(self, patches_bhwd: Tensor) -> Tensor:
         batch, rows, columns, _ = patches_bhwd.shape

@@ -11,6 +11,7 @@ import pytest
 import timm
 import torch
 
+from conftest import run_ranks
 from diptych.configs.errors import UserError
 from diptych.configs.settings import Asked
 from diptych.models.backbones.description import describe
@@ -118,13 +119,17 @@ def test_recomputing_saves_memory_and_changes_no_gradient():
     assert fewer_bytes < plain_bytes / 2
 
 
-def test_it_compiles_to_one_graph():
+def compare_with_compiled():
     method = build(bn_group_size=2)
     twin, inputs = copy.deepcopy(method), draw(method)
     loss_of(method, inputs).backward()
     compiled = torch.compile(twin, fullgraph=True, backend="eager")
     twin.loss(compiled(inputs.tensors), inputs)[0].backward()
     torch.testing.assert_close(gradients(twin), gradients(method), rtol=1e-3, atol=1e-5)
+
+
+def test_it_compiles_to_one_graph():
+    run_ranks(compare_with_compiled, 1)  # in a new process, since tracing takes minutes in one that has run other tests
 
 
 def test_convnext_under_autocast_trains_all_but_its_head():
