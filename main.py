@@ -87,6 +87,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
         splits = task.open_splits(settings.data, settings.run.seed)
         resume.check_data(checkpoint, splits.train)
         check_settings(settings, task.model_class, len(splits.train))
+        task.resume(checkpoint, settings, splits.train)
     else:
         task = get_task(asked.or_default("method"))
         flags = with_method_defaults(asked)
@@ -97,14 +98,14 @@ def train(asked: Asked, folder: RunFolder) -> None:
     dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
     image_count = len(splits.train)
     log_pixels(pixel_format(settings.inputs))
-    loader = build.build_loader(settings, splits.train, checkpoint.step if checkpoint else 0)
+    loader = build.build_loader(settings, task, splits.train, checkpoint.step if checkpoint else 0)
     monitor = Monitor(task.scored_images(splits, settings), settings)  # scores the encoder as it learns
 
     # The encoder, the method around it, and the optimizer.
     encoder = build.build_encoder(settings, task)
     method = build.build_method(settings, task, encoder, splits.train.classes)
     if weights is not None and weights.backbone is not None:
-        initialize_weight(method, weights)
+        initialize_weight(method, weights, settings.inputs)
         method.reset_ema()
     for warning in method.warnings(image_count):
         log.warning(warning)

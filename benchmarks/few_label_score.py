@@ -1,4 +1,4 @@
-"""The few-label score of raw pixels, the frozen downloads, the default run and `auto`.
+"""The few-label score of raw pixels, the frozen downloads, the methods, `auto`, and a student of its encoder.
 
     pip install elpv-dataset
     python benchmarks/few_label_score.py OUT EUROSAT BLOOD elpv [--seeds 0 1 2] [--only pixels auto ...]
@@ -17,6 +17,7 @@ import functools
 import json
 import math
 import statistics
+import timeit
 from collections import defaultdict
 from importlib.resources import files
 from pathlib import Path
@@ -32,18 +33,36 @@ import diptych
 from diptych.utils import hardware
 
 LABELLED, FITTED, DRAWS = 30, 10, 10
-DOWNLOADS = {"resnet18": ("timm:resnet18.a1_in1k", 128), "dinov2": ("hf:facebook/dinov2-small", 224)}
+RESNET, DINOV2 = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
+DOWNLOADS = {"resnet18": (RESNET, 128), "dinov2": (DINOV2, 224), "dinov2_112": (DINOV2, 112)}
+CONTINUED = f"--init_weight {DINOV2} --input_size 112 --budget_minutes 10"
+# For each run: its row in the table, and its flags. {few} lists the labelled images, and {auto} is auto's folder.
+RUNS = {
+    "default": ("the default, 5 minutes", "--budget_minutes 5"),
+    "dino": ("`dino` from scratch, 2 minutes", "--method dino --budget_minutes 2"),
+    "lejepa": ("`lejepa` from scratch, 2 minutes", "--method lejepa --budget_minutes 2"),
+    "mae": ("`mae` from scratch, 2 minutes", "--method mae --budget_minutes 2"),
+    "simclr": ("`scratch_fast`, 2 minutes", "--config scratch_fast --views microscopy --budget_minutes 2"),
+    "dino_continued": ("DINOv2-S continued by `dino`, 10 minutes, at 112 px", f"--method dino {CONTINUED}"),
+    "simclr_continued": (
+        "DINOv2-S continued by `continue_fast`, 10 minutes, at 112 px",
+        f"--config continue_fast --views microscopy --train_blocks 4 {CONTINUED}",
+    ),
+    "auto": ("`auto`, 10 minutes", "auto --budget_minutes 10 --eval_path {few}"),
+    "blind": ("`auto` without labels, 10 minutes", "auto --budget_minutes 10"),
+    "student": ("ResNet-18 taught by `auto`'s encoder", "--config distill_fast --teacher {auto}"),
+}
 ROWS = {
     "pixels": "raw pixels",
     "resnet18 last": "frozen ImageNet ResNet-18 at 128 px, last",
     "resnet18 layers": "the same, layers",
     "dinov2 last": "frozen DINOv2-S at 224 px, last",
     "dinov2 layers": "the same, layers",
-    "default": "the default, 5 minutes",
-    "auto": "`auto`, 10 minutes",
-    "blind": "`auto` without labels, 10 minutes",
+    "dinov2_112 last": "frozen DINOv2-S at 112 px, last",
+    "dinov2_112 layers": "the same, layers",
+    **{name: title for name, (title, _) in RUNS.items()},
 }
-CONTENDERS = ("pixels", *DOWNLOADS, "default", "auto", "blind")
+CONTENDERS = ("pixels", *DOWNLOADS, *RUNS)
 
 
 def build_elpv(folder: Path) -> Path:
@@ -93,6 +112,16 @@ def last_and_layers(weights: str, size: int, images: tuple[Path, ...]) -> dict[s
     return {"last": torch.cat(last).float(), "layers": torch.cat(layers).float()}
 
 
+def forward_speed(weights: Path) -> float:
+    """Images a second through the encoder alone, in the precision that embed would take on the CPU."""
+    encoder = diptych.load_encoder(weights)
+    images_bchw = torch.randn(16, encoder.inputs.channels, *encoder.inputs.input_size)
+    cpu = torch.device("cpu")
+    with torch.inference_mode(), hardware.configured(), hardware.autocast(hardware.pick_precision("auto", cpu), cpu):
+        encoder(images_bchw)
+        return len(images_bchw) / statistics.median(timeit.repeat(lambda: encoder(images_bchw), number=1, repeat=5))
+
+
 def run_contender(contender: str, data: Path, seed: int, folder: Path) -> dict[str, dict[str, float]]:
     rng = np.random.default_rng(seed)
     classes = sorted((data / "train").iterdir())
@@ -111,15 +140,14 @@ def run_contender(contender: str, data: Path, seed: int, folder: Path) -> dict[s
     if contender != "pixels":
         weights = folder / contender
         unlabelled = write_list(folder / "unlabelled.csv", sorted(data.glob("train/*/*")), with_labels=False)
-        flags = {
-            "default": ["--budget_minutes", 5],
-            "auto": ["auto", "--budget_minutes", 10, "--eval_path", write_list(folder / "few.csv", labelled, True)],
-            "blind": ["auto", "--budget_minutes", 10],
-        }[contender]
+        paths = {"few": write_list(folder / "few.csv", labelled, with_labels=True), "auto": folder / "auto"}
+        flags = [word.format(**paths) for word in RUNS[contender][1].split()]
         ran = measure.run(*measure.MAIN, *flags, "--exp_dir", weights, "--data_path", unlabelled, "--seed", seed)
         timing = {"seconds": ran.seconds}
     found = diptych.embed(data_path=write_list(folder / "scored.csv", scored, with_labels=False), init_weight=weights)
     assert [Path(path).name for path in found.paths] == [image.name for image in scored]
+    if contender in ("auto", "student"):
+        timing["images_per_sec"] = forward_speed(weights)
     return {contender: result(found.features) | timing}
 
 
@@ -135,7 +163,11 @@ def print_table(out: Path, sets: list[str]) -> None:
         text = f"{statistics.fmean(run['score'] for run in runs):.1f}"
         if len(runs) > 1:
             text += f" ({', '.join(format(run['score'], '.1f') for run in runs)})"
-        return f"{text}, in {max(run['seconds'] for run in runs):.0f} s" if "seconds" in runs[0] else text
+        if "seconds" in runs[0]:
+            text += f", in {max(run['seconds'] for run in runs):.0f} s"
+        if "images_per_sec" in runs[-1]:
+            text += f", {runs[-1]['images_per_sec']:.0f} images/s"
+        return text
 
     print(f"| encoder | {' | '.join(sets)} |\n|---|{'---|' * len(sets)}")
     for row, title in ROWS.items():

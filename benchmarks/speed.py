@@ -138,7 +138,7 @@ def time_bare_step(path: str, seconds: float) -> dict:
         return build.build_stepper(changed, method, len(source))
 
     stepper, standardized = stepper_for(values["model"]), stepper_for(f"ws_{values['model']}")
-    with contextlib.closing(build.build_loader(settings, source)) as loader:
+    with contextlib.closing(build.build_loader(settings, task, source)) as loader:
         views, labels = feed(next(iter(loader)))
     with FlopCounterMode(display=False) as counter:
         stepper.train_step(1, views, labels)

@@ -14,6 +14,7 @@ Range = tuple[float, float]  # low and high
 # A run stores this number and resumes under it. Raise it when a change would give other images, another order, other
 # labels or other splits for data that was read before.
 NEWEST_RULES = 2
+EXPORT_FORMATS = ("torchvision", "timm", "transformers", "detectron2", "onnx")
 
 
 def flag(default: Any, text: str, **options: Any) -> Any:
@@ -97,6 +98,7 @@ class BackboneSettings:
 class LayerSettings:
     title: ClassVar = "Layers in training"
     train_blocks: int | None = flag(None, "only the backbone's last N blocks learn", least=1)
+    lora_rank: int | None = flag(None, "the other blocks get low-rank updates, and their norms learn", least=1)
     resnet_start: str = flag("timm", "how a new ResNet-18 begins", choices=("timm", "pooling", "shallow"))
     dp: float = fitted("drop path rate; 0 means the method's default for the model", least=0, below=1)
     bn_group_size: int | None = flag(None, "images that share BatchNorm statistics", least=2)
@@ -172,7 +174,7 @@ class OutputSettings:
     title: ClassVar = "Output"
     out: str | None = flag(None, "the file or folder to write", free=True)
     overwrite: bool = flag(False, "let an output replace a file that Diptych did not write", free=True)
-    format: str | None = flag(None, "the library", choices=("torchvision", "timm", "detectron2", "onnx"), free=True)
+    format: str | None = flag(None, "the library", choices=EXPORT_FORMATS, free=True)
     dump: bool = flag(False, "save each image as decoded", free=True)
     pack_size: int | None = flag(None, "shrink images to this short side", least=4, free=True)
     tile: int | None = flag(None, "cut images into tiles of this side", least=4, free=True)

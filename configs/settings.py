@@ -134,6 +134,8 @@ def with_absolute_paths(values: Values) -> dict[str, Any]:
         changed["data_path"] = tuple(map(absolute, values["data_path"]))
     if values.get("eval_path"):
         changed["eval_path"] = absolute(values["eval_path"])
+    if values.get("teacher") and os.path.exists(values["teacher"]):  # and so is no download
+        changed["teacher"] = absolute(values["teacher"])
     return changed
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from diptych import dist
 
+SIGREG_KNOTS, SIGREG_LAST_KNOT = 17, 3.0
+
 
 def log_softmax_with_factors(logits: Tensor, log_factor: float = 1.0, neg_factor: float = 1.0) -> Tensor:
     """`x_i - log_factor * log(exp x_i + neg_factor * sum of the other exp x_j)` on the last axis, without overflow."""
@@ -76,6 +78,62 @@ def vicreg_loss(views: list[Tensor]) -> Tensor:
     product = centred @ centred.mT if batch < width else centred.mT @ centred
     covariance = 2 * (product.square().sum() - var_vd.square().sum()) / (count * width)
     return 25 * invariance + 25 * variance + covariance
+
+
+def soft_cross_entropy(targets: Tensor, logits: Tensor) -> Tensor:
+    """Along the last axis, which holds probabilities in `targets`."""
+    return -(targets * logits.log_softmax(-1)).sum(-1)
+
+
+def dino_loss(targets: list[Tensor], students: list[Tensor], temperature: float) -> Tensor:
+    """The teacher's probabilities for each of the first views, against the student's logits for each other view."""
+    all_targets_bk = torch.stack(targets).sum(0)  # the loss is linear in them, so one term serves a student's view
+    total = all_targets_bk.new_zeros(())
+    for view, logits_bk in enumerate(students):
+        others_bk = all_targets_bk - targets[view] if view < len(targets) else all_targets_bk
+        total = total + soft_cross_entropy(others_bk, logits_bk / temperature).mean()
+    return total / (len(targets) * (len(students) - 1))
+
+
+def koleo_loss(features_bd: Tensor) -> Tensor:
+    """Pushes each unit vector away from its nearest neighbour in the global batch."""
+    own_bd = F.normalize(features_bd, dim=1)
+    all_nd = dist.concat_all_gather_with_grad(own_bd)
+    with torch.no_grad():
+        nearest_b = (own_bd @ all_nd.T).scatter(1, _global_rows(own_bd)[:, None], -math.inf).argmax(1)
+    return -(F.pairwise_distance(own_bd, all_nd[nearest_b], eps=1e-8) + 1e-8).log().mean()
+
+
+def sigreg_loss(z_bvd: Tensor, directions_dm: Tensor) -> Tensor:
+    """How far the global batch is from a standard Gaussian along each direction: 1.05 if it is drawn from one.
+
+    This is the Epps-Pulley test, which compares characteristic functions.
+    """
+    knots_k = torch.linspace(0, SIGREG_LAST_KNOT, SIGREG_KNOTS, dtype=z_bvd.dtype, device=z_bvd.device)
+    gaussian_k = (-knots_k.square() / 2).exp()
+    angles_bvmk = (z_bvd @ directions_dm)[..., None] * knots_k
+    own_means = torch.stack([angles_bvmk.cos().mean(0), angles_bvmk.sin().mean(0)])
+    cos_vmk, sin_vmk = dist.concat_all_gather_with_grad(own_means[None]).mean(0)
+    errors_vmk = ((cos_vmk - gaussian_k).square() + sin_vmk.square()) * gaussian_k
+    return len(z_bvd) * dist.get_world_size() * 2 * torch.trapezoid(errors_vmk, knots_k).mean()
+
+
+def lejepa_loss(
+    views: list[Tensor], large_views: int, directions_dm: Tensor, sigreg_share: float
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss and its two terms. Every view is drawn to the mean of the first `large_views`."""
+    z_bvd = torch.stack(views, 1)
+    invariance = (z_bvd - z_bvd[:, :large_views].mean(1, keepdim=True)).square().mean()
+    sigreg = sigreg_loss(z_bvd, directions_dm)
+    return invariance.lerp(sigreg, sigreg_share), {"invariance": invariance.detach(), "sigreg": sigreg.detach()}
+
+
+def similarity_loss(student_bd: Tensor, teacher_bd: Tensor, queue_kd: Tensor, temperature: float) -> Tensor:
+    """Distillation: the KL divergence between how alike the two sides find an image and each unit vector of a queue."""
+    student_bk, teacher_bk = (
+        (F.normalize(side_bd, dim=1) @ queue_kd.T / temperature).log_softmax(1) for side_bd in (student_bd, teacher_bd)
+    )
+    return F.kl_div(student_bk, teacher_bk, reduction="batchmean", log_target=True)
 
 
 @torch.no_grad()

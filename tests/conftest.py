@@ -30,6 +30,7 @@ FORK.set_forkserver_preload(
     ["conftest", "timm", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure", "diptych.main"]
 )
 TINY = ("--model", "ws_mini4", "--input_size", 16, "--bs", 8, "--bn_group_size", 2, "--log_every", 1)
+TINY_VIT = "vit_tiny_patch16_224,embed_dim=24,depth=2,patch_size=4"
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -145,6 +146,21 @@ def images(tmp_path_factory):
     make_images(folder / "train", 22)
     make_images(folder / "val", 6, seed=1)
     return folder
+
+
+@pytest.fixture(scope="session")
+def teacher(images, tmp_path_factory):
+    """A tiny run, at another size than TINY's."""
+    folder = tmp_path_factory.mktemp("teacher")
+    run_main(*TINY, "--input_size", 20, "--data_path", images, "--max_steps", 4, "--exp_dir", folder)
+    return folder
+
+
+def method_flags(words, teacher):
+    """For a method's name and any further flags: all that a TINY run of it needs."""
+    name, *others = words.split()
+    needs_vit = name == "mae" or "--ibot" in others
+    return ("--method", name, *others, *("--model", TINY_VIT) * needs_vit, *("--teacher", teacher) * (name == "distill"))
 
 
 def resolved(**flags):

@@ -10,6 +10,7 @@ wd: 0.04
 wde: 0.2
 clip: 5
 
+title: SparK and MAE
 flags:
   mask: {type: float, default: 0.6, above: 0, below: 1, help: the share of patches hidden}
-  decoder_width: {type: int, least: 32, help: "the decoder's first width"}
+  decoder_width: {type: int, least: 32, help: "the decoder's width; SparK's first"}

@@ -47,6 +47,7 @@ class Evaluator:
         self.inputs = inputs
         self.pixel_format = PixelFormat(inputs.channels, inputs.pixel_range)
         self.size = inputs.input_size
+        self.transform = EvalTransform(self.size)
         self.precision = hardware.pick_precision(compute.precision, self.device)
         self.dtype = hardware.weight_dtype(self.precision)
         workers = compute.dataloader_workers
@@ -63,9 +64,8 @@ class Evaluator:
     def batches(self, source: Source) -> Iterator[Batch]:
         """This rank's share of one pass. Unreadable images are left out, and noted in `skipped`."""
         workers = min(self.workers, len(source) // self.batch_size)
-        transform = EvalTransform(self.size)
         loader = make_loader(
-            source, self.pixel_format, transform, batch_size=self.batch_size, train=False, workers=workers
+            source, self.pixel_format, self.transform, batch_size=self.batch_size, train=False, workers=workers
         )
         skipped, reported = [], time.monotonic()
         with contextlib.closing(loader):
@@ -86,7 +86,7 @@ class Evaluator:
                     images_bhwc = images_bhwc.new_zeros(1, *images_bhwc.shape[1:])
                 with torch.inference_mode():
                     with hardware.autocast(self.precision, self.device):
-                        outputs = model(self._normalized(images_bhwc))
+                        outputs = model(self.normalized(images_bhwc))
                     results = {name: rows[:count].cpu() for name, rows in step(outputs.to(self.dtype)).items()}
                 results = dist.gather_for_metrics(results | {"labels": batch.labels, "indices": batch.indices})
                 self.samples += len(results["indices"])
@@ -102,7 +102,7 @@ class Evaluator:
         if len(images_nhwc := torch.cat(images)):
             parts = images_nhwc.tensor_split(max(1, len(images_nhwc) // CALIBRATION_BATCH))
             with hardware.autocast(self.precision, self.device):
-                calibrate(encoder, map(self._normalized, parts))
+                calibrate(encoder, map(self.normalized, parts))
 
     def neighbours(self, queries_qd: Tensor, bank: Iterable[Tensor], k: int) -> tuple[Tensor, Tensor]:
         """`nearest`, with the queries shared out among the ranks."""
@@ -133,7 +133,7 @@ class Evaluator:
         log.info(", ".join(f"{name} {round(value, 2)}" for name, value in metrics.items()))
         return metrics
 
-    def _normalized(self, images_bhwc: Tensor) -> Tensor:
+    def normalized(self, images_bhwc: Tensor) -> Tensor:
         images_bhwc = images_bhwc.to(self.device, non_blocking=True)
         return normalize(images_bhwc, self.inputs.mean, self.inputs.std, self.dtype)
 

@@ -70,7 +70,7 @@ def build_backbone(
     seed_weights(seed)
     encoder = get_encoder(backbone.model, channels=inputs.channels, stem=backbone.stem, input_size=inputs.input_size)
     encoder.to(dtype).eval().requires_grad_(False)
-    load_backbone(encoder, weights)
+    load_backbone(encoder, weights, inputs)
     return encoder
 
 

@@ -25,6 +25,8 @@ class Model:
     pixel_range: tuple[float, float] | None
     method: str | None
     features: str = "last"  # only ONNX can hold "layers"; the other formats hold the backbone
+    resize: str = "crop"
+    crop_share: float = 1.0
 
     @property
     def description(self) -> Description:

@@ -21,7 +21,8 @@ KEEPS_HEAD = True
 
 
 def is_own(path: Path) -> bool:
-    return "diptych" in json.loads((path / "config.json").read_bytes())
+    config = json.loads((path / "config.json").read_bytes())
+    return "diptych" in config and "architecture" in config
 
 
 def obstacle(model: Model) -> str | None:

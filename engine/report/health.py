@@ -1,7 +1,9 @@
 """The signs of a run that does not learn, shared by the training loop's warnings and the report's verdict."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from diptych.engine.run.checkpoint import BEST_ENCODER
 
 # An untrained head maps all images close together and its loss starts at chance, so early steps prove nothing.
 SETTLING_STEPS = 20
@@ -28,6 +30,23 @@ def collapse_reason(row: Mapping[str, Any]) -> str | None:
     if step >= STUCK_STEPS and loss_share > 0.99:
         return f"the loss ({loss:.3g}) is no lower than guessing would give ({chance:.3g})"
     return None
+
+
+def best_row(scores: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
+    """Of a pretraining run's rows of scores, the first with the highest kNN accuracy. Without labels, step 0's."""
+    return max(scores, key=lambda row: row.get("knn_top1", -1.0))
+
+
+def below_start_warning(scores: Sequence[Mapping[str, Any]]) -> str | None:
+    """What to say when a run from trained weights scores below them, or None."""
+    latest, best = scores[-1], best_row(scores)
+    if latest.get("gain", 0) >= 0:
+        return None
+    way_out = f"are in {BEST_ENCODER}, from step {best['step']}" if best["step"] else "are those of --init_weight"
+    return (
+        f"At step {latest['step']}, the score is below that of the starting weights ({latest['gain']:+.1f} ± "
+        f"{latest['gain_margin']:.1f} points). The best weights so far {way_out}."
+    )
 
 
 def below_pixels_warning(scores: Mapping[str, Any], last_step: int) -> str | None:

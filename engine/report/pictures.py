@@ -2,20 +2,26 @@
 
 import base64
 import io
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.loader import sample_images
 from diptych.data.pixels import to_preview
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.monitor import Monitor
+from diptych.models.backbones.features import feature_maps
+from diptych.utils.modes import evaluating
 
 THUMBNAIL = 96  # pixels
 SHOWN_CLASSES = 20
+PATCH_IMAGES = 8
 
 
 def collect_report_data(monitor: Monitor, sample_views: Sequence[Tensor], training_images: int) -> dict[str, Any]:
@@ -35,6 +41,32 @@ def collect_report_data(monitor: Monitor, sample_views: Sequence[Tensor], traini
         if latest["classifier"]:
             found["confusion"] = confusion_table(predicted_q, labels_q, monitor.queries.classes)
     return found
+
+
+def picture_rows(batches: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """Each batch is (B, H, W, C), in 0-1."""
+    return {name: [thumbnail(to_preview(image)) for image in batch.numpy()] for name, batch in batches.items()}
+
+
+@torch.no_grad()
+def patch_feature_rows(monitor: Monitor, encoder: Any) -> dict[str, list[str]]:
+    """For a ViT: some images, and the three main components of their last patch tokens as red, green and blue."""
+    if encoder.description.family != "vit":
+        return {}
+    evaluator = monitor.evaluator
+    _, images = sample_images(monitor.bank, evaluator.pixel_format, PATCH_IMAGES, 0, evaluator.transform)
+    if not images:
+        return {}
+    with evaluating(encoder):
+        maps = [feature_maps(encoder, evaluator.normalized(torch.tensor(image)[None]))[1][-1] for image in images]
+    tokens_bhwd = torch.cat(maps).movedim(1, -1).float().cpu().nan_to_num(0.0, 0.0, 0.0)
+    tokens_bhwd = tokens_bhwd - tokens_bhwd.mean((0, 1, 2))
+    tokens_nd = tokens_bhwd.flatten(0, 2)
+    colours_bhw3 = tokens_bhwd @ torch.linalg.eigh(tokens_nd.T @ tokens_nd).eigenvectors[:, -3:]
+    colours_bhw3 = (0.5 + colours_bhw3 / (4 * colours_bhw3.std((0, 1, 2)) + 1e-12)).clamp(0, 1)
+    cell = math.ceil(THUMBNAIL / min(colours_bhw3.shape[1:3]))  # pixels for a patch, so that its edges stay sharp
+    enlarged_bhw3 = colours_bhw3.repeat_interleave(cell, 1).repeat_interleave(cell, 2)
+    return {"image": [thumbnail(to_preview(image)) for image in images], **picture_rows({"patches": enlarged_bhw3})}
 
 
 def _neighbour_row(monitor: Monitor, query: int) -> dict[str, Any]:

@@ -13,8 +13,9 @@ from diptych.engine.report.baselines import (
     latest_score,
 )
 from diptych.engine.report.comparison import Verdict, is_download
-from diptych.engine.report.health import STUCK_STEPS, collapse_reason
+from diptych.engine.report.health import STUCK_STEPS, best_row, collapse_reason
 from diptych.engine.report.history import Row, RunHistory, column
+from diptych.engine.run.checkpoint import BEST_ENCODER
 
 # Rules of thumb. Adapting trained weights takes fewer images than learning from nothing.
 FEW_IMAGES_FROM_RANDOM, FEW_IMAGES_FROM_TRAINED = 1000, 200
@@ -49,6 +50,7 @@ def judge(run: RunHistory) -> Verdict:
         verdict.findings.append(f"Although the score rose, there is a sign of collapse: {reason}.")
     _add_shortages(verdict, run, scored)
     _prefer_the_start(verdict, run, outcomes.get(START))
+    _point_to_the_best(verdict, run, last)
     _add_caveats(verdict, run, last)
     if scored and verdict.kind != "collapsed":
         verdict.commands = compare_command(run)
@@ -202,6 +204,16 @@ def _prefer_the_start(verdict: Verdict, run: RunHistory, outcome: str | None) ->
         verdict.headline = f"{choice[0].upper()}{choice[1:]}. {verdict.headline}"
     else:
         verdict.headline += f" Until then, {choice}."
+
+
+def _point_to_the_best(verdict: Verdict, run: RunHistory, last: Row) -> None:
+    if run.from_random or run.is_classifier or not run.folder or not (run.folder / BEST_ENCODER).exists():
+        return
+    if 0 < (best := best_row(run.scores))["step"] < last["step"]:
+        verdict.advice.append(
+            f"Step {best['step']:,} scored best, {best['knn_top1']:.1f}%. That is a little optimistic, since it was "
+            f"picked on these images. To use it, give --init_weight {run.folder / BEST_ENCODER}"
+        )
 
 
 def _add_caveats(verdict: Verdict, run: RunHistory, last: Row) -> None:

@@ -31,7 +31,7 @@ def _time_step(settings: Settings, task: Task, source: Source, patience: float) 
     stepper = build.build_stepper(settings, method, len(source))
     feed = build.build_feed(settings)
     times: list[float] = []
-    with contextlib.closing(build.build_loader(settings, source)) as loader:
+    with contextlib.closing(build.build_loader(settings, task, source)) as loader:
         batches = iter(loader)
         enough = False
         while not enough:

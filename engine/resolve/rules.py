@@ -10,7 +10,7 @@ from diptych.configs.yaml_files import overlay, read_recipe
 from diptych.data.skipped import SkipList
 from diptych.data.sources.source import Source
 from diptych.data.views.maker import ViewMaker
-from diptych.engine.resolve import budget, resnet18
+from diptych.engine.resolve import budget, continuing, resnet18
 from diptych.engine.resolve.checks import check_settings
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, measure_images, resolve_backbone, resolve_inputs
@@ -49,23 +49,37 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
     SkipList(len(source)).check_sample(stats.unreadable, stats.sampled)
     if not draft["data_path"]:
         draft.choose("model", method.demo_model, "a small model for the demo")
+    draft.choose("model", method.default_model(min(stats.height, stats.width)), "for this method and these images")
     resolve_backbone(draft)
     uses_recipe = resnet18.apply_recipe(draft, method, weights)
-    if uses_recipe:
+    continues = method.protects_trained_weights and weights.backbone is not None and not uses_recipe
+    if continues:
+        continuing.choose_what_learns(draft, method, weights)
+    if uses_recipe or continues:
         choose_views_by_appearance(draft, stats, source)
+    task.begin(draft, source)
     has_budget = "budget_minutes" in draft and "max_steps" not in draft
 
     def complete(draft: Draft, timed: bool = False) -> Draft:
         """All that is still unset. A budget's steps are timed on a throwaway copy of the run."""
         resolve_inputs(draft, stats, method.size_rule(draft.backbone))
-        resolve_views(draft, stats)
+        if continues:
+            continuing.choose_views_and_batch(draft, method, len(source))
+        for name, value in method.view_defaults.items():
+            draft.choose(name, value)
+        resolve_views(draft, stats, method.size_rule(draft.backbone).multiple_of)
         _resolve_layers_and_precision(draft, method)
         _resolve_batch(draft, method, len(source))
+        if continues:
+            continuing.choose_head_rate(draft)
         _resolve_optimizer(draft)
         if timed:
             trial = complete(Draft(draft.values | {"max_steps": TRIAL_STEPS}))
             draft.choose("max_steps", *budget.steps_within_budget(trial.settings(), task, source, started))
         _resolve_schedule(draft, task, len(source), uses_recipe)
+        if continues:
+            continuing.choose_backbone_rate(draft)
+        _resolve_intervals(draft, continuing.LEAST_SCORES if continues else task.least_scores)
         check_settings(draft.settings(), method, len(source))
         return draft
 
@@ -146,7 +160,6 @@ def _resolve_schedule(draft: Draft, task: Task, images: int, uses_recipe: bool) 
     size = RunSize(images, steps, draft["bs"], draft.backbone, uses_recipe)
     for name, (value, reason) in task.model_class.resolve(size).items():
         draft.choose(name, value, reason)
-    _resolve_intervals(draft, task.least_scores)
 
 
 def _resolve_intervals(draft: Draft, least_scores: int) -> None:

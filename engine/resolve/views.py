@@ -29,7 +29,8 @@ def choose_views_by_appearance(draft: Draft, stats: DataStats, source: Source) -
             draft.choose("grey_p", 0.0, "likewise")
 
 
-def resolve_views(draft: Draft, stats: DataStats) -> None:
+def resolve_views(draft: Draft, stats: DataStats, patch: int = 1) -> None:
+    """Small views get whole patches."""
     height, width = draft["input_size"]
     if stats.grey:
         draft.choose("views", "grey", "the images have no colour")
@@ -44,6 +45,6 @@ def resolve_views(draft: Draft, stats: DataStats) -> None:
     draft.choose("large_views", 2)
     draft.choose("small_views", 0)
     if draft["small_views"]:
-        draft.choose("small_size", max(4, height // 2), "half the input size")
+        draft.choose("small_size", max(4, patch, height // 2 // patch * patch), "half the input size")
         draft.choose("small_crop", draft["crop"])
     draft.choose("views_on", "device" if dist.get_device().type == "cuda" else "loader")

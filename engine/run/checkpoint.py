@@ -15,6 +15,7 @@ from diptych.utils.files import atomic_write
 log = logging.getLogger("diptych")
 FORMAT_VERSION = 1
 NEWEST, PREVIOUS = "checkpoint.pth", "checkpoint.prev.pth"
+BEST_ENCODER = "best_encoder.pth"  # a SavedModel: the best-scoring step of a pretraining run from trained weights
 
 
 class DamagedCheckpoint(UserError):

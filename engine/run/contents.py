@@ -10,10 +10,10 @@ from diptych.configs.settings import Asked
 from diptych.engine.outputs import Output, only_appended
 from diptych.engine.report import page, report_data
 from diptych.engine.run import config_file, metrics, search_file, skipped_files, tracked_runs
-from diptych.engine.run.checkpoint import NEWEST, PREVIOUS, read_checkpoint
+from diptych.engine.run.checkpoint import BEST_ENCODER, NEWEST, PREVIOUS, read_checkpoint
 from diptych.engine.tracking import tracker
 
-WEIGHTS = (NEWEST, PREVIOUS, "encoder.pth", "best.pth", "last.pth")
+WEIGHTS = (NEWEST, PREVIOUS, "encoder.pth", "best.pth", "last.pth", BEST_ENCODER)
 LOGS = ("pretrain_log.txt", "stdout_backup.txt", "stderr_backup.txt", tracker.LOG_NAME)
 
 

@@ -22,6 +22,7 @@ class BoardPictures:
         self.board = board
         self.every = every
         self.sample_views: list[Tensor] = []  # of this launch's first batch, which the report shows too
+        self.method_pictures: dict[str, Tensor] = {}  # the latest, likewise
 
     def log(self, step: int, views: list[Tensor], labels: Tensor, feed: Feed, stepper: Stepper) -> None:
         """The first batch's views. Now and then also the method's own pictures, and two layers' weights. Collective."""
@@ -38,7 +39,9 @@ class BoardPictures:
         with evaluating(stepper.method), hardware.autocast(stepper.precision, stepper.device):
             pictures = stepper.method.pictures(inputs)
         for name, images_bchw in pictures.items():
-            self._log_images(name, feed.pixels(images_bchw))
+            images_bhwc = feed.pixels(images_bchw)
+            self.method_pictures[name] = images_bhwc[:SHOWN_IMAGES]
+            self._log_images(name, images_bhwc)
         filters = [(name, weight) for name, weight in stepper.method.encoder.named_parameters() if weight.ndim > 1]
         for name, weight in (filters[0], filters[-1]):
             self.board.log_distribution(name, weight.flatten()[:HISTOGRAM_VALUES])

@@ -45,14 +45,14 @@ def build_encoder(settings: Settings, task: Task) -> nn.Module:
             raise UserError(f"{name} does not offer --grad_checkpoint. Use --accum_steps instead.") from None
     if layers.freeze_bn:
         freeze_batch_norms(encoder)
-    if layers.train_blocks:
-        train_last_blocks(encoder, layers.train_blocks)
+    if layers.train_blocks or layers.lora_rank:
+        train_last_blocks(encoder, layers.train_blocks or 0, layers.lora_rank)
     return encoder.to(hardware.weight_dtype(settings.compute.precision))
 
 
 def build_method(settings: Settings, task: Task, encoder: nn.Module, classes: list[str]) -> Method:
     """The encoder with the method's heads, or with a classifier's, on the device."""
-    method = task.build_model(encoder, settings.values(), classes)
+    method = task.build_model(encoder, settings, classes)
     group_batch_norms(method, None if settings.layers.sbn else settings.layers.bn_group_size)
     dtype = hardware.weight_dtype(settings.compute.precision)
     return method.to(dist.get_device(), dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -81,11 +81,11 @@ def build_feed(settings: Settings) -> Feed:
     return Feed(_view_maker(settings), settings.inputs.mean, settings.inputs.std, dtype)
 
 
-def build_loader(settings: Settings, source: Source, step: int = 0) -> Loader:
+def build_loader(settings: Settings, task: Task, source: Source, step: int = 0) -> Loader:
     """Its first batch is that of the step after `step`."""
     workers = settings.compute.dataloader_workers
     return make_loader(
-        source,
+        task.with_targets(source),
         pixel_format(settings.inputs),
         _view_maker(settings),
         batch_size=settings.schedule.bs,

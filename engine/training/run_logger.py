@@ -15,7 +15,7 @@ from torch import Tensor
 from diptych import dist
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
-from diptych.engine.report.health import SETTLING_STEPS, below_pixels_warning, collapse_reason
+from diptych.engine.report.health import SETTLING_STEPS, below_pixels_warning, below_start_warning, collapse_reason
 from diptych.engine.run import metrics as metrics_file
 from diptych.engine.run import tracked_runs
 from diptych.engine.run.checkpoint import Checkpoint
@@ -54,6 +54,7 @@ class RunLogger:
         self.every = settings.logging.log_every
         self.batch = settings.schedule.bs
         self.steps = settings.schedule.max_steps
+        self.from_trained = settings.run.init_weight not in (None, "random")
         self.epoch_steps = images // self.batch
         self.scores = list(checkpoint.scores) if checkpoint else []
         self.origin = started - (checkpoint.seconds if checkpoint else 0.0)
@@ -172,6 +173,8 @@ class RunLogger:
         log.info(self.describe_scores())
         if "val_top1" not in row:  # a classifier of two classes may rightly squeeze its features onto a line
             self._warn_of_collapse(row)
+            if self.from_trained and (warning := below_start_warning(self.scores)):
+                log.warning(warning)
         if warning := below_pixels_warning(row, self.steps):
             self._warn_once("pixels", warning)
 

@@ -15,14 +15,16 @@ from diptych.data.sources.fingerprint import fingerprint
 from diptych.data.sources.source import Splits
 from diptych.engine.evaluation.monitor import Monitor
 from diptych.engine.report import page, report_data
-from diptych.engine.report.pictures import collect_report_data
+from diptych.engine.report.health import best_row
+from diptych.engine.report.pictures import collect_report_data, patch_feature_rows, picture_rows
 from diptych.engine.resolve.resume import newer_flags
-from diptych.engine.run.checkpoint import Checkpoint, SavedModel, save_checkpoint, save_weights
+from diptych.engine.run.checkpoint import BEST_ENCODER, Checkpoint, SavedModel, save_checkpoint, save_weights
 from diptych.engine.run.folder import RunFolder
 from diptych.engine.run.skipped_files import SkippedFiles
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.step import Stepper
 from diptych.engine.training.tasks import Task
+from diptych.models.layers.low_rank import merged
 from diptych.models.weights.folding import plain_state_dict
 from diptych.utils.optim.schedules import is_due
 
@@ -101,10 +103,14 @@ class Saver:
 
     def after_scoring(self, step: int) -> None:
         self.saved_step = None  # the checkpoint lacks this score
-        if self.best_by and step:
+        if not step:
+            return
+        if self.best_by:
             *earlier, latest = (row.get(self.best_by, -1.0) for row in self.logger.scores if row["step"])
             if latest > max(earlier, default=-1.0):
-                self._save_classifier(step, "best.pth")
+                self._save_model(step, "best.pth")
+        elif not self.monitor.starts_untrained and best_row(self.logger.scores)["step"] == step:
+            self._save_model(step, BEST_ENCODER)
 
     def end_launch(self, step: int) -> None:
         """Save and report, whether or not this is also the end of the run."""
@@ -142,7 +148,10 @@ class Saver:
         def write() -> str:
             views = self.logger.pictures.sample_views
             if views or not (self.folder.path / page.FILE_NAME).exists():  # a launch without a step has no views
-                report_data.save(self.folder.path, collect_report_data(self.monitor, views, self.fingerprint["count"]))
+                content = collect_report_data(self.monitor, views, self.fingerprint["count"])
+                content["method_pictures"] = picture_rows(self.logger.pictures.method_pictures)
+                content["patch_features"] = patch_feature_rows(self.monitor, self.stepper.method.encoder)
+                report_data.save(self.folder.path, content)
             return page.write_report(self.folder.path).headline
 
         if self.logger.scores:
@@ -173,11 +182,11 @@ class Saver:
         with self.logger.timing("saving"):
             self.folder.write(lambda: save_weights(plain_state_dict(encoder), self.folder.path / "encoder.pth"))
             if self.best_by:
-                self._save_classifier(step, "last.pth")
+                self._save_model(step, "last.pth")
             self.skipped.write()
 
-    def _save_classifier(self, step: int, name: str) -> None:
-        saved = SavedModel(**self._metadata(step), module=self.stepper.method.export_modules().state_dict())
+    def _save_model(self, step: int, name: str) -> None:
+        saved = SavedModel(**self._metadata(step), module=merged(self.stepper.method.export_modules().state_dict()))
         self.folder.write(lambda: save_checkpoint(saved.to_dict(), self.folder.path / name))
 
     def _metadata(self, step: int) -> dict[str, Any]:

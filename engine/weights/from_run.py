@@ -9,6 +9,7 @@ from diptych.engine.run.checkpoint import SavedModel
 from diptych.engine.run.config_file import read_config
 from diptych.engine.weights.base import Weights, known_settings, skeleton_for
 from diptych.models.backbones.names import parse_name, plain_name
+from diptych.models.layers.low_rank import merged
 from diptych.models.weights import layouts
 from diptych.models.weights.folding import State
 from diptych.models.weights.matching import match_backbone
@@ -18,10 +19,11 @@ log = logging.getLogger("diptych")
 
 def read_own_checkpoint(path: Path, saved: SavedModel) -> Weights:
     settings = known_settings(saved.args)
+    backbone = layouts.under(layouts.SPARK_PREFIX, saved.module) or layouts.under("encoder.", saved.module)
     return Weights(
         str(path),
         settings,
-        backbone=layouts.under(layouts.SPARK_PREFIX, saved.module) or layouts.under("encoder.", saved.module),
+        backbone=merged(backbone),
         module=saved.module,
         method=saved.args.get("method"),
         classes=saved.classes,

@@ -11,7 +11,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from diptych.configs.errors import UserError
 from diptych.engine.weights import hub
-from diptych.engine.weights.base import Weights, known_settings
+from diptych.engine.weights.base import Weights, check_version, known_settings
 from diptych.engine.weights.files import read_file
 from diptych.models.weights import layouts
 from diptych.models.weights.folding import State
@@ -19,6 +19,7 @@ from diptych.models.weights.transformers_layout import CONVERTERS, Unsupported, 
 
 log = logging.getLogger("diptych")
 
+FOLDER_VERSION = 1  # of the notes that `export` leaves in config.json
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 Find = Callable[[str], Path | None]  # from a file's name to its path, if the model has that file
@@ -59,13 +60,15 @@ def _read(origin: str, find: Find) -> Weights:
         settings = {"model": model, "stem": "standard", "channels": channels}
         settings["input_size"] = _input_size(processor, config)
         settings |= _normalisation(origin, processor, kind, channels)
+        notes = dict(config.get("diptych", {}))
+        check_version(Path(origin), notes.get("format_version", 0), FOLDER_VERSION)
     except Unsupported as reason:
         raise UserError(f"Diptych cannot rebuild {origin}: {reason}. Choose another --init_weight.") from None
     except (LookupError, StopIteration, ValueError, TypeError, RuntimeError) as error:
         raise UserError(
             f"The files of {origin} do not make a whole {kind} model ({error!r}). Save or download it again."
         ) from error
-    return Weights(origin, known_settings(settings), backbone)
+    return Weights(origin, known_settings(settings | notes), backbone)
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:

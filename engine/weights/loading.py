@@ -1,15 +1,20 @@
 """Puts W's tensors into an encoder or a method."""
 
+import dataclasses
 import logging
 from typing import Any
 
 import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import nn
 
 from diptych.configs.errors import UserError
+from diptych.configs.sections import InputSettings
 from diptych.engine.weights.base import Weights
 from diptych.models.backbones.names import plain_name
+from diptych.models.layers.low_rank import load_plain
 from diptych.models.weights import layouts
+from diptych.models.weights.channels import Normalisation, equivalent_filters
 from diptych.models.weights.folding import State, fold, is_standardized, unfold
 from diptych.models.weights.matching import Match, Misfit, match_backbone, stem_key
 
@@ -52,25 +57,39 @@ def _match_network(encoder: nn.Module, backbone: State, checkpoint: State) -> Ma
         if not prefixes:
             raise
     match = match_backbone(layouts.network_under(prefixes[0], checkpoint), encoder)
-    return Match(match.state, [f"taken from under '{prefixes[0].rstrip('.')}'", *match.notes], match.adapted)
+    return dataclasses.replace(match, notes=[f"taken from under '{prefixes[0].rstrip('.')}'", *match.notes])
 
 
-def load_backbone(encoder: nn.Module, weights: Weights) -> None:
+def _keep_the_response(match: Match, weights: Weights, inputs: InputSettings) -> None:
+    """For a ViT with new channels. It has no norm after its first layer that would make up for a change of scale."""
+    assert match.adapted and match.stem_before is not None
+    known = weights.settings
+    before = Normalisation(known.get("mean", IMAGENET_DEFAULT_MEAN), known.get("std", IMAGENET_DEFAULT_STD))
+    if len(before.mean) == match.stem_before.shape[1]:
+        filters, shift = equivalent_filters(match.stem_before, before, Normalisation(inputs.mean, inputs.std))
+        match.state[match.adapted] = filters
+        if (bias := match.adapted.removesuffix("weight") + "bias") in match.state:
+            match.state[bias] = match.state[bias] + shift
+
+
+def load_backbone(encoder: Any, weights: Weights, inputs: InputSettings | None = None) -> None:
     if weights.backbone is None:
         log.info("The backbone has random weights.")
         return
     match = match_weights(encoder, weights)
-    encoder.load_state_dict(match.state)
+    if match.adapted and inputs and encoder.description.family == "vit":
+        _keep_the_response(match, weights, inputs)
+    load_plain(encoder, match.state)
     log.info("; ".join([f"Loaded all {len(match.state)} backbone tensors from {weights.origin}", *match.notes]) + ".")
 
 
-def initialize_weight(method: nn.Module, weights: Weights) -> None:
+def initialize_weight(method: nn.Module, weights: Weights, inputs: InputSettings | None = None) -> None:
     """Weights only, for a new schedule: the backbone, and each other trained part that W has in the same shapes.
 
     Queues and moving averages belong to the old run and are left out.
     """
     encoder: Any = method.encoder
-    load_backbone(encoder, weights)
+    load_backbone(encoder, weights, inputs)
     if weights.module is None:
         return
     in_backbone = {id(parameter) for parameter in encoder.parameters()}

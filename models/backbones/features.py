@@ -38,12 +38,8 @@ class JoinedLayers(nn.Module):
         super().__init__()
         self.encoder = encoder
         self.description: Description = encoder.description
-        if self.description.family == "vit":
-            tokens = 2 if _prefix_tokens(encoder)[0] else 1
-            token_width = getattr(encoder, "embed_dim", None) or encoder.hidden_dim
-            self.layer_widths = [token_width] * tokens * len(_vit_blocks(self.description))
-        else:
-            self.layer_widths = [stage.width for stage in self.description.stages]
+        has_class_token = self.description.family == "vit" and _prefix_tokens(encoder)[0]
+        self.layer_widths = map_widths(encoder) * (2 if has_class_token else 1)
         if not self.layer_widths:
             raise UserError(f"{self.description.name} has no stages to join. Use --features last.")
         self.feature_width = sum(self.layer_widths)
@@ -59,15 +55,20 @@ class JoinedLayers(nn.Module):
             return pooled[-1], torch.cat(pooled, dim=1)
 
         pieces: list[Tensor] = []
+        unpooled: list[tuple[Pool, Tensor]] = []
 
         def collect(pool: Pool, module: nn.Module, inputs: Any, output: Tensor) -> None:
-            pieces.extend(pool(output))
+            if output.requires_grad and self.description.family == "vit":
+                unpooled.append((pool, output))  # --grad_checkpoint would not find a hook's work when it recomputes
+            else:
+                pieces.extend(pool(output))
 
         with contextlib.ExitStack() as hooks:  # removed again, so that the encoder stays as it was for other users
             for path, pool in self._pools().items():
                 hook = self.encoder.get_submodule(path).register_forward_hook(functools.partial(collect, pool))
                 hooks.callback(hook.remove)
             last_bd = self.encoder(images_bchw)
+        pieces += [piece for pool, output in unpooled for piece in pool(output)]
         return last_bd, torch.cat(pieces, dim=1)
 
     def _pools(self) -> dict[str, Pool]:
@@ -81,6 +82,37 @@ class JoinedLayers(nn.Module):
         mean_patch_bd = tokens_bnd[:, prefix:].mean(1)
         # A copy, since a view would keep all the tokens in memory.
         return [tokens_bnd[:, 0].clone(), mean_patch_bd] if has_class_token else [mean_patch_bd]
+
+
+def map_widths(encoder: Any) -> list[int]:
+    """The channels of each of `feature_maps`."""
+    description: Description = encoder.description
+    if description.family == "vit":
+        return [getattr(encoder, "embed_dim", None) or encoder.hidden_dim] * len(_vit_blocks(description))
+    return [stage.width for stage in description.stages]
+
+
+def feature_maps(encoder: Any, images_bchw: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The encoder's vector, and (B, C, H, W) maps from the shallowest on: each stage's, or a ViT's patch tokens."""
+    description: Description = encoder.description
+    if description.family == "quick":
+        maps = encoder.feature_maps(images_bchw)
+        return maps[-1].mean((2, 3)), maps
+    is_vit = description.family == "vit"
+    outputs: list[Tensor] = []
+    with contextlib.ExitStack() as hooks:
+        for path in _vit_blocks(description) if is_vit else [stage.path for stage in description.stages]:
+            module = encoder.get_submodule(path)
+            hooks.enter_context(module.register_forward_hook(lambda module, inputs, output: outputs.append(output)))
+        last_bd = encoder(images_bchw)
+    if not is_vit:
+        return last_bd, [
+            x.movedim(-1, 1) if stage.channels_last else x for stage, x in zip(description.stages, outputs)
+        ]
+    _, prefix = _prefix_tokens(encoder)
+    rows = images_bchw.shape[2] // description.stride
+    tokens = (_final_norm(encoder)(output.flatten(1, -2))[:, prefix:] for output in outputs)
+    return last_bd, [tokens_bnd.mT.unflatten(2, (rows, -1)) for tokens_bnd in tokens]
 
 
 def _pool_map(stage: Stage, feature_map: Tensor) -> list[Tensor]:

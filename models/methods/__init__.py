@@ -14,6 +14,10 @@ METHODS = {
     "vicreg": "VICReg",
     "barlowtwins": "BarlowTwins",
     "spark": "SparK",
+    "dino": "DINO",
+    "lejepa": "LeJEPA",
+    "mae": "MAE",
+    "distill": "Distill",
 }
 
 

@@ -56,6 +56,15 @@ class Method(nn.Module):
     recomputes_encoder = False  # whether it takes care of --grad_checkpoint itself
     demo_model = "ws_quick32"  # the backbone for the bundled images
     resnet18_recipe: str | None = None  # further defaults for a ResNet-18, where the user has chosen no optimizer
+    view_defaults: ClassVar[dict[str, Any]] = {}  # by flag; they give way to the rules for trained weights
+    protects_trained_weights = False  # whether `engine/resolve/continuing.py` applies to a run from --init_weight
+    continuing_defaults: ClassVar[dict[str, Any]] = {}  # by flag, for such a run
+    needs_teacher = False  # whether it is built with a lesson and a teacher too, as distill.py is
+
+    @classmethod
+    def default_model(cls, side: int) -> str | None:
+        """For images of this size, if the usual backbone will not do."""
+        return None
 
     @classmethod
     def size_rule(cls, backbone: Description) -> SizeRule:
@@ -107,7 +116,7 @@ class Method(nn.Module):
         return nn.ModuleDict({"encoder": self.encoder})
 
     def pictures(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Batches of normalised images for TensorBoard. Called on the master alone, in evaluation mode."""
+        """Batches of normalised images for TensorBoard and the report. Called on the master, in evaluation mode."""
         return {}
 
     def forward(self, tensors: list[Tensor]) -> Encodings:

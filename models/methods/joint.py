@@ -15,6 +15,8 @@ from diptych.dist import BatchShuffleDDP
 from diptych.models.heads import MLP
 from diptych.models.methods.base import Choices, Encodings, Inputs, Method, RunSize, update_ema
 
+MULTI_CROP = {"small_views": 4, "small_crop": (0.1, 0.4)}
+
 
 @dataclass(frozen=True)
 class JointSettings:
@@ -46,13 +48,18 @@ class JointEmbedding(Method):
         super().__init__()
         self.encoder = encoder
         self.temperature = settings.temperature
-        width = self.encoder.feature_width
-        self.hidden_width = settings.proj_hidden or width
-        self.projector = MLP(
-            width, self.hidden_width, settings.proj_dim, settings.proj_layers, settings.proj_norm, settings.proj_ws
-        )
+        self.hidden_width = settings.proj_hidden or self.encoder.feature_width
+        self.projector = self.build_projector(settings)
+
+    def build_projector(self, settings: JointSettings) -> Any:
+        return self.build_mlp(settings, nn.ReLU)
+
+    def build_mlp(self, settings: JointSettings, activation: type[nn.Module]) -> MLP:
+        widths = self.encoder.feature_width, self.hidden_width, settings.proj_dim
+        mlp = MLP(*widths, settings.proj_layers, settings.proj_norm, settings.proj_ws, activation)
         if settings.proj_out_bn:  # centred embeddings cannot all drift to one place
-            self.projector.append(nn.BatchNorm1d(self.projector.out_width, affine=False))
+            mlp.append(nn.BatchNorm1d(mlp.out_width, affine=False))
+        return mlp
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         """MoCo's shuffling BN. Two views that shared a BatchNorm group could be matched by its statistics alone."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.models.layers.convolutions import EPS, standardized
+from diptych.models.layers.low_rank import merged
 
 State = dict[str, Tensor]
 
@@ -24,7 +25,7 @@ def is_standardized(encoder: nn.Module) -> bool:
 
 def plain_state_dict(encoder: nn.Module) -> State:
     """A copy of the encoder's weights for the plain network of the same name: contiguous, float32, on the CPU."""
-    state = {key: value.detach().cpu() for key, value in encoder.state_dict().items()}
+    state = {key: value.detach().cpu() for key, value in merged(encoder.state_dict()).items()}
     if is_standardized(encoder):
         state = fold(state)
     return {

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
+from diptych.models.layers.low_rank import merged
+from diptych.models.weights.channels import repeated_filters
 from diptych.models.weights.folding import State
 
 HEADS = ("fc", "head", "heads", "classifier")
@@ -24,26 +26,28 @@ class Match:
     state: State  # under the encoder's keys and in its shapes
     notes: list[str]  # every way in which it differs from the file
     adapted: str | None = None  # the stem's key, if its channels were changed
+    stem_before: Tensor | None = None  # its weight as it was then
 
 
 def stem_key(encoder: nn.Module) -> str:
     """The key of the first convolution's weight, or "" if there is none."""
-    wanted = encoder.state_dict()
+    wanted = merged(encoder.state_dict())
     return next((key for key, value in wanted.items() if value.ndim == 4 and key.endswith("weight")), "")
 
 
 def match_backbone(state: State, encoder: nn.Module) -> Match:
     """Fits `state` to the encoder, or raises Misfit: no layer is ever left random, or dropped, in silence."""
-    wanted, notes = encoder.state_dict(), list[str]()
+    wanted, notes = merged(encoder.state_dict()), list[str]()
     if any(key not in state or state[key].shape != value.shape for key, value in wanted.items()):
         state = _translate(state, encoder, notes)
     state = dict(state)
 
     stem = stem_key(encoder)
     adapted = stem if stem in state and _differs_in_channels(state[stem], wanted[stem]) else None
+    stem_before = state[stem] if adapted else None
     if adapted:
         have, want = state[stem].shape[1], wanted[stem].shape[1]
-        state[stem] = _adapt_stem(state[stem], want)
+        state[stem] = repeated_filters(state[stem], want)
         notes.append(f"{stem} adapted from {have} to {want} channels")
 
     absent = [key for key in wanted if key not in state and not key.endswith("num_batches_tracked")]
@@ -63,7 +67,7 @@ def match_backbone(state: State, encoder: nn.Module) -> Match:
         raise Misfit(f"it has no place for {len(surplus)} tensors of the file's backbone ({_some(surplus)})")
     if unused:
         notes.append(f"not used: {_some(sorted({key.partition('.')[0] for key in unused}))}")
-    return Match({key: state.get(key, torch.tensor(0)) for key in wanted}, notes, adapted)
+    return Match({key: state.get(key, torch.tensor(0)) for key in wanted}, notes, adapted, stem_before)
 
 
 def _translate(state: State, encoder: nn.Module, notes: list[str]) -> State:
@@ -89,14 +93,6 @@ def _translate(state: State, encoder: nn.Module, notes: list[str]) -> State:
 
 def _differs_in_channels(have: Tensor, want: Tensor) -> bool:
     return have.shape[2:] == want.shape[2:] and have.shape[0] == want.shape[0] and have.shape[1] != want.shape[1]
-
-
-def _adapt_stem(weight_oihw: Tensor, channels: int) -> Tensor:
-    """Sums the filters' channels for grey, else repeats them in turn, scaled to keep the response's size."""
-    if channels == 1:
-        return weight_oihw.sum(dim=1, keepdim=True)
-    have = weight_oihw.shape[1]
-    return weight_oihw[:, torch.arange(channels) % have] * (have / channels)
 
 
 def _some(names: Iterable[str]) -> str:

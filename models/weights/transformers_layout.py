@@ -154,14 +154,15 @@ CONVERTERS: dict[str, Callable[[Config, State], tuple[str, State]]] = {
 }
 
 
+def renamed_key(key: str, rules: list[tuple[str, Any]]) -> str:
+    for pattern, replacement in rules:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
 def _renamed(state: State, rules: list[tuple[str, Any]]) -> State:
-    renamed = {}
-    for key, value in state.items():
-        for pattern, replacement in rules:
-            key = re.sub(pattern, replacement, key)
-        if value.numel():  # a model without registers saves an empty tensor for them
-            renamed[key] = value
-    return renamed
+    """A model without registers saves an empty tensor for them, which is left out."""
+    return {renamed_key(key, rules): value for key, value in state.items() if value.numel()}
 
 
 def _fuse_qkv(state: State) -> State:

@@ -28,7 +28,7 @@ CALLS = {
         {"init_weight": "W", "format": "onnx", "out": "OUT/model"},
         *(
             {"init_weight": "RESNET", "format": name, "out": "OUT/model"}
-            for name in ("timm", "torchvision", "detectron2")
+            for name in ("timm", "torchvision", "transformers", "detectron2")
         ),
     ],
     "check": [{"data_path": "DATA", "out": "OUT/checked", "dump": True}],

@@ -13,6 +13,7 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.models.backbones.description import Description
 from diptych.models.methods.base import Choices, Encodings, Inputs, Method, Metrics, RunSize, SizeRule
+from diptych.models.methods.patches import own_rows, patch_moments
 from diptych.models.methods.spark.decoder import Decoder
 from diptych.models.methods.spark.sparse import Cells, SparseEncoder
 
@@ -79,8 +80,8 @@ class SparK(Method):
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         """Masks are drawn for the global batch, so an image's mask does not depend on the rank that holds it."""
         (images_bchw,) = views
-        draws = rng.random((dist.get_world_size(), len(images_bchw), self.grid[0] * self.grid[1]))
-        order_bn = torch.from_numpy(draws[dist.get_rank()].argsort(1)).to(images_bchw.device, non_blocking=True)
+        draws_bn = own_rows(rng.random((dist.get_world_size() * len(images_bchw), self.grid[0] * self.grid[1])))
+        order_bn = torch.from_numpy(draws_bn.argsort(1)).to(images_bchw.device, non_blocking=True)
         return Inputs([images_bchw, order_bn[:, : self.keep], order_bn[:, self.keep :]])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
@@ -96,14 +97,14 @@ class SparK(Method):
         images_bchw, _, hidden_bn = inputs.tensors
         guess_bnp = self._patches(encodings["rebuilt"], hidden_bn)
         truth_bnp = self._patches(images_bchw, hidden_bn).to(guess_bnp.dtype)
-        mean, std = _moments(truth_bnp)
+        mean, std = patch_moments(truth_bnp)
         return F.mse_loss(guess_bnp, (truth_bnp - mean) / std), {"chance_loss": 1.0}
 
     @torch.no_grad()
     def pictures(self, inputs: Inputs) -> dict[str, Tensor]:
         """The decoder predicts no patch's brightness or contrast, so `rebuilt` takes those from the input."""
         images_bchw, _, hidden_bn = tensors = [tensor[:PICTURES] for tensor in inputs.tensors]
-        mean, std = _moments(self._patches(images_bchw, hidden_bn))
+        mean, std = patch_moments(self._patches(images_bchw, hidden_bn))
         guess_bnp = self._patches(self.encode(tensors)["rebuilt"], hidden_bn) * std + mean
         guess_bcls = guess_bnp.reshape(len(images_bchw), -1, self.patch, images_bchw.shape[1]).permute(0, 3, 1, 2)
         hidden = Cells(hidden_bn, self.grid, self.patch)
@@ -113,10 +114,6 @@ class SparK(Method):
     def _patches(self, images_bchw: Tensor, numbers_bn: Tensor) -> Tensor:
         stack_bcls = Cells(numbers_bn, self.grid, self.patch).stack(images_bchw)
         return stack_bcls.permute(0, 2, 3, 1).reshape(*numbers_bn.shape, -1)
-
-
-def _moments(patches_bnp: Tensor) -> tuple[Tensor, Tensor]:
-    return patches_bnp.mean(2, keepdim=True), (patches_bnp.var(2, keepdim=True) + 1e-6).sqrt()
 
 
 def decoder_width_for(features: int) -> int:

@@ -5,10 +5,11 @@ import shutil
 import pytest
 import torch
 
-from conftest import ROOT, TINY, assert_same_run, checkpoint, losses, make_images, refused, rows, run_main
+from conftest import ROOT, TINY, assert_same_run, checkpoint, losses, make_images, method_flags, refused, rows, run_main
 from diptych.models.methods import METHODS
 
 FINETUNE = "finetune --mixup 0.5 --cutmix 1 --dp 0.2 --ema 0.9 --erase_p 0.5 --auto_augment rand-m9 --layer_decay 0.8"
+VARIANTS = ("dino --ibot 1 --koleo 0.1", "distill --teacher_cache false")
 
 
 @pytest.fixture
@@ -25,14 +26,13 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(
-    "flags", [*(f"--method {name}" for name in METHODS), "--opt sgd", "--opt lars", "--opt muon", FINETUNE]
-)
-def test_two_ranks_resume_mid_epoch_with_other_workers_to_the_same_bits(flags, run):
-    options = {"command": flags.split(), "ranks": 2}
-    whole = run("whole", **options)
-    assert checkpoint(run("parts", "--stop_after_steps", 3, "--dataloader_workers", 1, **options))["step"] == 3
-    assert_same_run(whole, run("parts", "--dataloader_workers", 2, **options))
+@pytest.mark.parametrize("words", [*METHODS, *VARIANTS, "moco --opt sgd", "moco --opt lars", "moco --opt muon", FINETUNE])
+def test_two_ranks_resume_mid_epoch_with_other_workers_to_the_same_bits(words, run, teacher):
+    flags = () if words == FINETUNE else method_flags(words, teacher)
+    options = {"command": words.split() if words == FINETUNE else (), "ranks": 2}
+    whole = run("whole", *flags, **options)
+    assert checkpoint(run("parts", *flags, "--stop_after_steps", 3, "--dataloader_workers", 1, **options))["step"] == 3
+    assert_same_run(whole, run("parts", *flags, "--dataloader_workers", 2, **options))
 
 
 def test_four_ranks_resume_to_the_same_bits(run):
@@ -40,9 +40,9 @@ def test_four_ranks_resume_to_the_same_bits(run):
     assert_same_run(run("whole", ranks=4), run("parts", ranks=4))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_in_fp64_one_rank_and_two_give_the_same_run(method, run):
-    flags = ("--method", method, "--precision", "fp64", "--bn_group_size", 4)  # a head's groups of 2 amplify rounding
+@pytest.mark.parametrize("words", [*METHODS, *VARIANTS])
+def test_in_fp64_one_rank_and_two_give_the_same_run(words, run, teacher):
+    flags = (*method_flags(words, teacher), "--precision", "fp64", "--bn_group_size", 4)  # groups of 2 amplify rounding
     assert_same_run(run("one", *flags), run("two", *flags, ranks=2), 1e-8)
 
 
@@ -58,6 +58,12 @@ def test_a_run_goes_from_two_ranks_to_one_with_accumulation_to_four(method, run)
     run("moved", *flags, "--stop_after_steps", 2, "--accum_steps", 2, ranks=2)
     run("moved", *flags, "--stop_after_steps", 6, "--accum_steps", 4, "--grad_checkpoint")
     assert_same_run(run("whole", *flags), run("moved", *flags, ranks=4), 1e-8)
+
+
+@pytest.mark.parametrize("words", ["lejepa", "mae", *VARIANTS])
+def test_accumulation_and_recomputing_change_nothing(words, run, teacher):
+    flags = (*method_flags(words, teacher), "--precision", "fp64", "--bn_group_size", 4)
+    assert_same_run(run("whole", *flags), run("parts", *flags, "--accum_steps", 2, "--grad_checkpoint"), 1e-8)
 
 
 def test_a_finished_run_says_so_and_changes_nothing(run):

@@ -11,6 +11,7 @@ import torch
 import transformers
 from test_weights import opened
 
+import diptych
 from conftest import assert_same_run, run_main
 from diptych.configs.errors import UserError
 from diptych.engine.export import to_onnx, to_timm
@@ -170,6 +171,36 @@ def test_timm_holds_the_vits_and_they_come_back(kind, tmp_path):
     del config["diptych"]  # as anyone's timm folder, whose heads only its model_args tell
     (out / "config.json").write_text(json.dumps(config))
     torch.testing.assert_close(opened(out)[0](images), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_an_export_opens_in_transformers_and_comes_back(kind, tmp_path):
+    images, out = torch.randn(2, 3, 32, 32), tmp_path / "out"
+    expected = their_features(save_model(kind, tmp_path / "source"), images)
+    exported = diptych.export(init_weight=tmp_path / "source", input_size=32, format="transformers", out=out)
+    printed = {}
+    exec(exported.usage, printed)
+    assert printed["features"].shape == (1, expected.shape[1])
+    torch.testing.assert_close(their_features(printed["model"], images), expected, atol=1e-4, rtol=1e-5)
+    encoder, settings = opened(out)
+    assert settings["input_size"] == (32, 32)
+    torch.testing.assert_close(encoder(images), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_a_run_with_low_rank_updates_exports_as_a_plain_model(images, tmp_path):
+    start = save_model("dinov2", tmp_path / "source")
+    flags = ("--init_weight", tmp_path / "source", "--method", "dino", "--lora_rank", 2, "--bs", 8, "--max_steps", 4)
+    run_main("--exp_dir", tmp_path / "run", "--data_path", images, *flags, "--backbone_lr_scale", 1)
+    diptych.export(init_weight=tmp_path / "run", format="transformers", out=tmp_path / "out")
+    theirs, batch = transformers.AutoModel.from_pretrained(tmp_path / "out"), torch.randn(2, 3, 40, 40)
+    assert theirs.state_dict().keys() == start.state_dict().keys()
+    torch.testing.assert_close(their_features(theirs, batch), opened(tmp_path / "run")[0](batch), atol=1e-4, rtol=0)
+    assert not torch.allclose(their_features(theirs, batch), their_features(start, batch), atol=1e-3)
+
+
+def test_transformers_refuses_other_families_and_names_a_format_that_will_do(tmp_path):
+    with pytest.raises(UserError, match=r"transformers cannot hold convnext_atto.*--format .*timm"):
+        diptych.export(init_weight="random", model="convnext_atto", format="transformers", out=tmp_path / "out")
 
 
 def test_onnx_holds_joined_layers(tmp_path):

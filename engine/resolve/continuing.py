@@ -1,0 +1,66 @@
+"""Going on from trained weights. At the rates of a run from scratch, new heads would ruin them in a few steps."""
+
+import math
+
+from diptych import dist
+from diptych.engine.resolve.draft import Draft
+from diptych.engine.weights import Weights
+from diptych.models.methods.base import Method
+
+CPU_BATCH = 32
+HEAD_RATE = 0.002  # AdamW's, at that batch
+BACKBONE_SHARE = 0.1  # of the heads' rate, in a run of up to SHORT_RUN steps
+SHORT_RUN = 1000
+HEAD_STEPS = 50
+LEAST_CROP = 84  # pixels; smaller crops lose more than their further steps gain
+LEAST_SCORES = 3  # so that a fall is seen before the end
+
+
+def choose_what_learns(draft: Draft, method: type[Method], weights: Weights) -> None:
+    has_new_stem = draft["channels"] not in (None, weights.settings.get("channels"))
+    if draft.backbone.blocks and "lora_rank" not in draft and not has_new_stem:
+        reason = "the last third learns, and the rest keeps what the starting weights know"
+        draft.choose("train_blocks", math.ceil(draft.backbone.depth / 3), reason)
+    draft.choose("freeze_bn", True)
+    draft.choose("opt", "adamw")
+    draft.choose("wd", 0.0, "decay would pull the trained weights to zero")
+    draft.choose("clip", 1.0)
+    for name, value in method.continuing_defaults.items():
+        draft.choose(name, value, "for going on from trained weights")
+
+
+def choose_views_and_batch(draft: Draft, method: type[Method], images: int) -> None:
+    """A CPU gets many cheap steps. A GPU can afford the method's own views and the usual batch."""
+    if dist.get_device().type == "cuda":
+        return
+    unit = dist.get_world_size() * draft["accum_steps"] * (draft["bn_group_size"] or 2)
+    if CPU_BATCH % unit == 0 and images >= CPU_BATCH:
+        draft.choose("bs", CPU_BATCH, "on a CPU, more steps gain more than larger batches")
+    if 2 not in method.view_counts or "large_views" in draft or "small_views" in draft:
+        return
+    height = draft["input_size"][0]
+    patch = method.size_rule(draft.backbone).multiple_of
+    crop = max(height // 2, LEAST_CROP) // patch * patch
+    is_square = draft["input_size"][1] == height
+    uses_small_views = crop < height and is_square and not draft["ibot"]
+    draft.choose("large_views", 0 if uses_small_views else 2)
+    draft.choose("small_views", 2 if uses_small_views else 0)
+    if uses_small_views:
+        draft.choose("small_size", crop, "two small views of an image allow more steps")
+        draft.choose("small_crop", (0.35, 1.0))
+    draft.choose("blur_p", 0.0)
+
+
+def choose_head_rate(draft: Draft) -> None:
+    if draft["opt"] == "adamw":
+        base_lr = HEAD_RATE * math.sqrt(draft["bs"] / CPU_BATCH) * 256 / draft["bs"]
+        draft.choose("base_lr", float(f"{base_lr:.3g}"), "for the new heads at this batch")
+
+
+def choose_backbone_rate(draft: Draft) -> None:
+    steps = draft["max_steps"]
+    share = BACKBONE_SHARE * min(1, math.sqrt(SHORT_RUN / steps))
+    reason = "a tenth of the heads' rate, and less in a long run, in which the weights have time to drift"
+    draft.choose("backbone_lr_scale", float(f"{share:.2g}"), reason)
+    warmup = round(min(0.05, max(0.01, HEAD_STEPS / steps)), 4)
+    draft.choose("head_warmup", warmup, f"the new heads learn alone for {HEAD_STEPS} steps, within 1 to 5% of the run")
