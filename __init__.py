@@ -27,6 +27,8 @@ if TYPE_CHECKING:
         predict,
         pretrain,
         report,
+        segment,
+        select,
     )
     from diptych.configs.errors import UserError
     from diptych.engine.evaluation.encoder import Encoder as Encoder
@@ -38,15 +40,17 @@ if TYPE_CHECKING:
         Embeddings,
         Export,
         PackedCopy,
+        PredictedMasks,
         Predictions,
         Run,
         Scores,
+        Selection,
     )
 
 __all__ = [
-    "BestEncoder", "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "PackedCopy", "Predictions",
-    "Run", "Scores", "UserError", "auto", "check", "compare", "embed", "export", "finetune", "knn", "linear",
-    "load_encoder", "pack", "predict", "pretrain", "report",
+    "BestEncoder", "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "PackedCopy", "PredictedMasks",
+    "Predictions", "Run", "Scores", "Selection", "UserError", "auto", "check", "compare", "embed", "export", "finetune",
+    "knn", "linear", "load_encoder", "pack", "predict", "pretrain", "report", "segment", "select",
 ]  # fmt: skip
 
 

@@ -23,9 +23,11 @@ from diptych.engine.results import (
     Embeddings,
     Export,
     PackedCopy,
+    PredictedMasks,
     Predictions,
     Run,
     Scores,
+    Selection,
 )
 from diptych.engine.results import ComparedWeights as ComparedWeights
 
@@ -74,15 +76,32 @@ def finetune(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any
 
 
 @_lists_its_flags
+def segment(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any) -> Run:
+    """Train a class for each pixel on images with masks, from `init_weight`. The same call again resumes the run."""
+    return _call("segment", exp_dir=exp_dir, data_path=data_path, **flags)
+
+
+@_lists_its_flags
+def select(
+    *, data_path: Images, init_weight: PathLike, count: int, out: PathLike | None = None, **flags: Any
+) -> Selection:
+    """Choose the images to label next. With `out`, a list to fill in and a contact sheet are written.
+
+    Images that are labelled already, in `data_path` or in `eval_path`, count as chosen.
+    """
+    return _call("select", data_path=data_path, init_weight=init_weight, count=count, out=out, **flags)
+
+
+@_lists_its_flags
 def knn(*, data_path: Images, init_weight: PathLike, **flags: Any) -> Scores:
     """Score frozen features: each held-out image is labelled by a vote of its nearest training images."""
     return _call("knn", data_path=data_path, init_weight=init_weight, **flags)
 
 
 @_lists_its_flags
-def linear(*, data_path: Images, init_weight: PathLike, **flags: Any) -> Scores:
-    """Score frozen features by a linear classifier that is fitted on the training images."""
-    return _call("linear", data_path=data_path, init_weight=init_weight, **flags)
+def linear(*, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any) -> Scores:
+    """Fit a linear classifier on frozen features, and score it. With `out`, it is saved for `predict` and `export`."""
+    return _call("linear", data_path=data_path, init_weight=init_weight, out=out, **flags)
 
 
 @_lists_its_flags
@@ -103,8 +122,13 @@ def embed(*, data_path: Images, init_weight: PathLike, out: PathLike | None = No
 
 
 @_lists_its_flags
-def predict(*, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any) -> Predictions:
-    """Label images with a finetuned classifier. With `out`, the labels are also written to a CSV file."""
+def predict(
+    *, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any
+) -> Predictions | PredictedMasks:
+    """Label images with a classifier. With `out`, the labels are also written to a CSV file.
+
+    A segmenter writes a mask for each image into the folder `out`.
+    """
     return _call("predict", data_path=data_path, init_weight=init_weight, out=out, **flags)
 
 

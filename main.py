@@ -27,9 +27,8 @@ from pathlib import Path
 
 from diptych import dist
 from diptych.__main__ import main as main  # the command line as a function: main(argv) gives the exit code
-from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Asked, fill
-from diptych.engine.evaluation.monitor import Monitor
+from diptych.configs.settings import Asked
+from diptych.engine.evaluation.splits import data_settings
 from diptych.engine.outputs import Output
 from diptych.engine.report.summary import summarise_run
 from diptych.engine.resolve import resume
@@ -57,7 +56,7 @@ def outputs(asked: Asked) -> list[Output]:
 
 
 def run(asked: Asked) -> Run:
-    """The commands `pretrain` and `finetune`."""
+    """The commands `pretrain`, `finetune` and `segment`."""
     with contextlib.closing(RunFolder(Path(asked["exp_dir"]))) as folder:
         train(asked, folder)
     return summarise_run(folder.path)
@@ -67,7 +66,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
     """Start or resume a run. No file is changed until everything that can be refused has been checked.
 
     `asked` has only the flags that the user set, and `settings` will have a value for every flag. The `task` is
-    pretraining or classification. It chooses the splits, and the `method` that is built around the encoder.
+    pretraining, classes or masks. It chooses the splits, and the `method` that is built around the encoder.
     """
     started = time.monotonic()
 
@@ -85,27 +84,30 @@ def train(asked: Asked, folder: RunFolder) -> None:
         folder.lock()  # now, so that a second launch into a live run is refused before the slow scan
         task = get_task(settings.run.method)
         splits = task.open_splits(settings.data, settings.run.seed)
+        task.resume(checkpoint, settings, splits.train)
         resume.check_data(checkpoint, splits.train)
         check_settings(settings, task.model_class, len(splits.train))
-        task.resume(checkpoint, settings, splits.train)
     else:
         task = get_task(asked.or_default("method"))
         flags = with_method_defaults(asked)
         weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
+        if weights.joined and task.fits_its_head:
+            log.warning("finetune trains one network of a joined encoder. linear --out uses all, and may score higher.")
         weights = single_network(weights, "training takes one")
-        splits = task.open_splits(fill(DataSettings, flags), asked.or_default("seed"))
+        splits = task.open_splits(data_settings(flags), asked.or_default("seed"))
         settings = resolve_settings(flags, task, weights, splits.train, started)
     dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
     image_count = len(splits.train)
     log_pixels(pixel_format(settings.inputs))
     loader = build.build_loader(settings, task, splits.train, checkpoint.step if checkpoint else 0)
-    monitor = Monitor(task.scored_images(splits, settings), settings)  # scores the encoder as it learns
+    monitor = task.build_monitor(splits, settings)  # scores the model as it learns
 
     # The encoder, the method around it, and the optimizer.
     encoder = build.build_encoder(settings, task)
     method = build.build_method(settings, task, encoder, splits.train.classes)
     if weights is not None and weights.backbone is not None:
         initialize_weight(method, weights, settings.inputs)
+        task.start_head(method, weights, splits.train, settings)
         method.reset_ema()
     for warning in method.warnings(image_count):
         log.warning(warning)
@@ -125,7 +127,7 @@ def train(asked: Asked, folder: RunFolder) -> None:
         console.set_timezone(settings.logging.timezone)
         console.back_up_to(folder.path if dist.is_local_master() else None)
         saver = Saver(folder, asked, settings, task, splits, stepper, monitor, run_logger)
-        trainer = Trainer(settings, build.build_feed(settings), stepper, monitor, run_logger, saver)
+        trainer = Trainer(settings, build.build_feed(settings, task), stepper, monitor, run_logger, saver)
         if checkpoint:
             trainer.load_checkpoint(checkpoint)
         del checkpoint, weights  # their tensors have been copied

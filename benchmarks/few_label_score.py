@@ -35,7 +35,7 @@ from diptych.utils import hardware
 LABELLED, FITTED, DRAWS = 30, 10, 10
 RESNET, DINOV2 = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 DOWNLOADS = {"resnet18": (RESNET, 128), "dinov2": (DINOV2, 224), "dinov2_112": (DINOV2, 112)}
-CONTINUED = f"--init_weight {DINOV2} --input_size 112 --budget_minutes 10"
+CONTINUED = f"--init_weight {DINOV2} --input_size 112"
 # For each run: its row in the table, and its flags. {few} lists the labelled images, and {auto} is auto's folder.
 RUNS = {
     "default": ("the default, 5 minutes", "--budget_minutes 5"),
@@ -43,11 +43,12 @@ RUNS = {
     "lejepa": ("`lejepa` from scratch, 2 minutes", "--method lejepa --budget_minutes 2"),
     "mae": ("`mae` from scratch, 2 minutes", "--method mae --budget_minutes 2"),
     "simclr": ("`scratch_fast`, 2 minutes", "--config scratch_fast --views microscopy --budget_minutes 2"),
-    "dino_continued": ("DINOv2-S continued by `dino`, 10 minutes, at 112 px", f"--method dino {CONTINUED}"),
-    "simclr_continued": (
-        "DINOv2-S continued by `continue_fast`, 10 minutes, at 112 px",
-        f"--config continue_fast --views microscopy --train_blocks 4 {CONTINUED}",
+    "simclr_3": (
+        "DINOv2-S at 112 px, continued by `continue_fast`, 3 minutes",
+        f"--config continue_fast --views microscopy --train_blocks 4 {CONTINUED} --budget_minutes 3",
     ),
+    "dino_3": ("the same by `dino`, 3 minutes", f"--method dino {CONTINUED} --budget_minutes 3"),
+    "dino_10": ("the same by `dino`, 10 minutes", f"--method dino {CONTINUED} --budget_minutes 10"),
     "auto": ("`auto`, 10 minutes", "auto --budget_minutes 10 --eval_path {few}"),
     "blind": ("`auto` without labels, 10 minutes", "auto --budget_minutes 10"),
     "student": ("ResNet-18 taught by `auto`'s encoder", "--config distill_fast --teacher {auto}"),

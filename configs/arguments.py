@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import UserError, suggest
 from diptych.configs.flag import Flag
-from diptych.configs.method_files import method_names
+from diptych.configs.method_files import TASKS_WITH_LABELS, method_names
 from diptych.configs.settings import FLAGS, Asked, Values
 from diptych.configs.yaml_files import find_recipe, overlay, read_settings
 
@@ -27,10 +27,10 @@ def ask(command: str | None, flags: Values) -> Asked:
     given = Asked({name: value for name, value in flags.items() if name != "config" and not _is_blank(value)})
     recipe = find_recipe(str(flags["config"])) if flags.get("config") else None
     values = overlay(read_settings(recipe) if recipe else {}, given)
-    if command == "finetune" and values.setdefault("method", command) != command:
-        raise UserError(f"finetune cannot use the settings of --method {values['method']}. Leave those out.")
-    if command == "pretrain" and values.get("method") == "finetune":
-        raise UserError("These settings are for finetuning. Put the command `finetune` first.")
+    if command in TASKS_WITH_LABELS and values.setdefault("method", command) != command:
+        raise UserError(f"{command} cannot use the settings of --method {values['method']}. Leave those out.")
+    if command == "pretrain" and values.get("method") in TASKS_WITH_LABELS:
+        raise UserError(f"These settings are for learning from labels. Put the command `{values['method']}` first.")
     if command:
         _require(command, COMMANDS[command].needs, values)
     if command and COMMANDS[command].takes_several_weights:

@@ -24,7 +24,8 @@ def _names(*chosen: type) -> tuple[str, ...]:
 
 
 _FINETUNING = tuple(flag.name for flag in declared_flags() if flag.group == "Finetuning")
-_METHODS = tuple(flag.name for flag in declared_flags() if flag.group != "Finetuning")
+_SEGMENTING = tuple(flag.name for flag in declared_flags() if flag.group == "Segmentation")
+_METHODS = tuple(flag.name for flag in declared_flags() if flag.name not in (*_FINETUNING, *_SEGMENTING))
 _TRAINING = (*_names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings)), "overwrite")
 _IMAGES = ("data_path", "include", "exclude", "label_pattern", "layout_rules", "label_column", "group_column")
 _SPLITS = ("eval_path", "labels_per_class", "val_fraction")
@@ -38,7 +39,7 @@ COMMANDS = {
         needs=("exp_dir",),
         flags=(
             *("exp_dir", "exp_name", "seed", "init_weight", "budget_minutes", *_IMAGES, "eval_path", "stream"),
-            *("channels", "pixel_range", "views", "precision", "dataloader_workers", "timeout", "timezone"),
+            *("channels", "pixel_range", "resize", "views", "precision", "dataloader_workers", "timeout", "timezone"),
             "overwrite",
         ),
     ),
@@ -46,13 +47,26 @@ COMMANDS = {
         "diptych.main",
         "Pretrain an encoder on unlabelled images, or resume. This is the default command.",
         needs=("exp_dir",),
-        flags=(*_TRAINING, *_METHODS),
+        flags=(*(name for name in _TRAINING if name != "folds"), *_METHODS),
     ),
     "finetune": Command(
         "diptych.main",
         "Train a classifier on labelled images, or resume.",
         needs=("exp_dir",),
         flags=(*(name for name in _TRAINING if name != "method"), *_FINETUNING),
+    ),
+    "segment": Command(
+        "diptych.main",
+        "Train a class for each pixel on images with masks, or resume.",
+        needs=("exp_dir",),
+        flags=(*(name for name in _TRAINING if name not in ("method", "folds")), *_SEGMENTING, "ema"),
+    ),
+    "select": Command(
+        "diptych.engine.commands.select",
+        "Choose the images to label next.",
+        needs=("data_path", "init_weight", "count"),
+        flags=(*(name for name in _FROZEN if name != "exp_dir"), "eval_path", "count", "out"),
+        shell_needs=("out",),
     ),
     "knn": Command(
         "diptych.engine.commands.knn",
@@ -62,9 +76,9 @@ COMMANDS = {
     ),
     "linear": Command(
         "diptych.engine.commands.linear",
-        "Score frozen features by a linear classifier.",
+        "Fit a linear classifier on frozen features, score it, and with --out save it.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, *_SPLITS),
+        flags=(*_FROZEN, *_SPLITS, "folds", "out"),
     ),
     "compare": Command(
         "diptych.engine.commands.compare",
@@ -82,16 +96,16 @@ COMMANDS = {
     ),
     "predict": Command(
         "diptych.engine.commands.predict",
-        "Label images with a finetuned classifier.",
+        "Label images with a classifier, or draw their masks with a segmenter.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, "out"),
+        flags=(*_FROZEN, "out", "probabilities", "distance"),
         shell_needs=("out",),
     ),
     "export": Command(
         "diptych.engine.commands.export",
         "Write an encoder for another library, and check it there.",
         needs=("init_weight", "format", "out"),
-        flags=(*_WEIGHTS, "format", "out", "overwrite"),
+        flags=(*_WEIGHTS, "format", "with_preprocessing", "out", "overwrite"),
     ),
     "check": Command(
         "diptych.engine.commands.check",

@@ -12,6 +12,7 @@ import yaml
 from diptych.configs.flag import Flag
 
 FOLDER = Path(__file__).parent
+TASKS_WITH_LABELS = ("finetune", "segment")  # commands whose files and stored settings name them as their method
 _KINDS = {"bool": bool, "int": int, "float": float, "str": str}
 
 
@@ -34,7 +35,7 @@ def _read_if_whole(path: Path) -> dict[str, Any]:
 
 
 def method_names() -> list[str]:
-    return [name for name, content in _files().items() if "method" in content and name != "finetune"]
+    return [name for name, content in _files().items() if "method" in content and name not in TASKS_WITH_LABELS]
 
 
 @functools.cache

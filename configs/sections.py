@@ -51,6 +51,7 @@ class DataSettings:
     stream: bool = flag(False, "read shards in order, for slow storage")
     labels_per_class: int | None = flag(None, "use only this many labelled images of each class", least=1)
     val_fraction: float = flag(0.2, "the share held out when there is no val/", above=0, below=1)
+    folds: int | None = flag(None, "without val/, cross-validate in this many folds; 0 holds images out", least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,8 @@ class InputSettings:
     mean: tuple[float, ...] = fitted("each channel's mean, with pixels scaled to 0-1")
     std: tuple[float, ...] = fitted("each channel's standard deviation", above=0)
     pixel_range: Range | None = flag(None, "the values of 16-bit, signed or float images that map to 0 and 1")
+    resize: str = flag("crop", "how an image of another shape becomes the input", choices=("crop", "squash", "pad"))
+    crop_share: float = flag(1.0, "with --resize crop, the share of the shorter side that is kept", above=0, most=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +178,10 @@ class OutputSettings:
     out: str | None = flag(None, "the file or folder to write", free=True)
     overwrite: bool = flag(False, "let an output replace a file that Diptych did not write", free=True)
     format: str | None = flag(None, "the library", choices=EXPORT_FORMATS, free=True)
+    with_preprocessing: bool = flag(False, "the ONNX graph takes an image of any size, as it was read", free=True)
+    probabilities: bool = flag(False, "also write the probability of every class", free=True)
+    distance: bool = flag(False, "also write how unlike the training images each image is", free=True)
+    count: int | None = flag(None, "the number of images to choose", least=1, free=True)
     dump: bool = flag(False, "save each image as decoded", free=True)
     pack_size: int | None = flag(None, "shrink images to this short side", least=4, free=True)
     tile: int | None = flag(None, "cut images into tiles of this side", least=4, free=True)

@@ -18,8 +18,10 @@ class Feed:
         self.stream = torch.cuda.Stream() if self.device.type == "cuda" else None
 
     def __call__(self, batch: Batch) -> tuple[list[Tensor], Tensor]:
-        """The normalised views and the labels."""
+        """The normalised views, and the labels or masks."""
         *views, labels = self._copy([*batch.views, batch.labels])
+        if self.views.legend:
+            labels = views.pop()
         if self.views.on_device:
             *crops, params_bvp = views
             views = [device_views.finish(crop, params_bvp[:, v], self.views.strengths) for v, crop in enumerate(crops)]

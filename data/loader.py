@@ -64,6 +64,8 @@ class _BatchMaker:
         for candidate in self._candidates(index, epoch):
             try:
                 image_hwc = self.pixel_format.convert(self.source.read(candidate, self.transform.min_side))
+                if legend := getattr(self.transform, "legend", None):
+                    image_hwc = np.dstack([image_hwc, legend.read(self.source, candidate, image_hwc.shape)])
             except Unreadable as error:
                 skipped[self.source.name(candidate)] = str(error)
                 continue

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
 
 from diptych.configs.errors import UserError
 from diptych.configs.settings import IN_MEMORY
@@ -40,3 +43,18 @@ def make_output_folder(out: Path) -> None:
             (out / OUTPUT_MARKER).touch()
     except OSError as error:
         raise UserError(f"Cannot make the folder {out}: {error.strerror}. Give another --out.") from None
+
+
+def copy_path(folder: Path, name: str) -> Path:
+    """Where the PNG that is made of an image goes. A list's paths may lead anywhere; their copies stay in `folder`."""
+    return folder.joinpath(*("__" if part == ".." else part for part in f"{name}.png".split("/") if part))
+
+
+def write_bands(file: BinaryIO, pixels_hwc: np.ndarray) -> None:
+    """A TIFF that is read back as exactly these pixels, at any depth and with any number of bands."""
+    import tifffile  # here, since few commands need it
+
+    if pixels_hwc.shape[2] == 1:
+        tifffile.imwrite(file, pixels_hwc[..., 0])
+    else:
+        tifffile.imwrite(file, pixels_hwc, photometric="minisblack", planarconfig="contig")

@@ -52,6 +52,10 @@ class Scores:
     """The mean recall of the classes."""
     scores: dict[str, float]
     """Every figure, under its name in metrics.jsonl."""
+    recalls: dict[str, float] = field(default_factory=dict)
+    """For each class, the share of its images that were recognised."""
+    path: Path | None = None
+    """The classifier, if `linear` was given `out`."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,35 @@ class Predictions:
     confidences: np.ndarray = field(repr=False)
     scores: dict[str, float]
     """With the accuracy, if the images have labels."""
+    classes: list[str] = field(default_factory=list)
+    probabilities: np.ndarray | None = field(default=None, repr=False)
+    """(images, classes), if they were asked for."""
+    distances: np.ndarray | None = field(default=None, repr=False)
+    """From the training images, if they were asked for. Above 1, an image is unlike them."""
+
+
+@dataclass(frozen=True)
+class PredictedMasks:
+    """The folder in which a segmenter has written a mask for each readable image."""
+
+    path: Path
+    paths: list[str] = field(repr=False)
+    """Of the images."""
+    masks: list[Path] = field(repr=False)
+    scores: dict[str, float]
+    """With the mIoU, if the images have masks."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The images to label next. The first stand for the most others."""
+
+    paths: list[str]
+    """Relative to `data_path`."""
+    path: Path | None
+    """The list to fill in, if `out` was given."""
+    sheet: Path | None
+    """The page that shows them."""
 
 
 @dataclass(frozen=True)

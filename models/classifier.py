@@ -1,6 +1,5 @@
 """What finetuning trains: a linear head on the encoder. The loop drives it by the same steps as a method."""
 
-import copy
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,13 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor, nn
 
 from diptych.models.backbones.features import with_features
-from diptych.models.methods.base import Encodings, Inputs, Method, Metrics, update_ema
+from diptych.models.methods.base import Encodings, Inputs, Metrics
+from diptych.models.supervised import Supervised
 
 
 @dataclass(frozen=True)
 class ClassifierSettings:
+    balance: bool
     mixup: float
     cutmix: float
     smoothing: float
@@ -27,32 +28,28 @@ class ClassifierSettings:
     features: str
 
 
-class Classifier(Method):
+class Classifier(Supervised):
     settings_class = ClassifierSettings
 
-    def __init__(self, encoder: nn.Module, settings: ClassifierSettings, classes: list[str]) -> None:
-        super().__init__()
-        self.encoder = encoder
-        self.classes = classes
+    log_prior: Tensor  # of each class
+
+    def __init__(
+        self, encoder: nn.Module, settings: ClassifierSettings, classes: list[str], counts: list[int] | None = None
+    ) -> None:
+        """`counts` are the training images of each class."""
+        extractor: Any = with_features(encoder, settings.features)
+        head = nn.Linear(extractor.feature_width, len(classes))
+        nn.init.normal_(head.weight, std=0.01)
+        nn.init.zeros_(head.bias)
+        super().__init__(encoder, head, classes, settings.ema, settings.max_steps)
         self.features = settings.features
-        extractor: Any = with_features(encoder, self.features)
-        self.head = nn.Linear(extractor.feature_width, len(classes))
-        nn.init.normal_(self.head.weight, std=0.01)
-        nn.init.zeros_(self.head.bias)
         self.smoothing = settings.smoothing
-        self.decay = settings.ema
-        self.steps = settings.max_steps
+        counts_c = torch.tensor(counts if counts and settings.balance else [1] * len(classes))
+        self.register_buffer("log_prior", counts_c.clamp(min=1).log(), persistent=False)
         self.erase = RandomErasing(settings.erase_p, mode="pixel") if settings.erase_p else None
         self.mix = None
         if settings.mixup or settings.cutmix:
             self.mix = Mixup(settings.mixup, settings.cutmix, label_smoothing=0.0, num_classes=len(classes))
-        self.average = copy.deepcopy(self._trained()).requires_grad_(False) if settings.ema else None
-
-    def _trained(self) -> nn.ModuleDict:
-        return nn.ModuleDict({"encoder": self.encoder, "head": self.head})
-
-    def export_modules(self) -> nn.ModuleDict:
-        return self.average or self._trained()
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         images_bchw, count = views[0], len(labels)
@@ -69,19 +66,6 @@ class Classifier(Method):
         return {"logits": self.head(with_features(self.encoder, self.features)(tensors[0]))}
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
-        loss = F.cross_entropy(encodings["logits"], inputs.tensors[1], label_smoothing=self.smoothing)
+        """With the prior added here, the head need not learn it, and so favours no class (Menon and others, 2021)."""
+        loss = F.cross_entropy(encodings["logits"] + self.log_prior, inputs.tensors[1], label_smoothing=self.smoothing)
         return loss, {"chance_loss": math.log(len(self.classes))}
-
-    def after_step(self, progress: float, ok: Tensor) -> None:
-        if self.average:
-            step = progress * self.steps  # a short memory at first, or the starting weights would linger
-            average, trained = (_numbers(network) for network in (self.average, self._trained()))
-            update_ema(average, trained, min(self.decay, (1 + step) / (10 + step)), ok)
-
-    def reset_ema(self) -> None:
-        if self.average:
-            self.average.load_state_dict(self._trained().state_dict())
-
-
-def _numbers(network: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in (*network.parameters(), *network.buffers()) if tensor.is_floating_point()]

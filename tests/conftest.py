@@ -139,6 +139,27 @@ def make_images(folder, count=12, size=16, classes=("a", "b"), seed=0):
     return Path(folder)
 
 
+def draw_boxes(rng, shape=(24, 32), boxes=1):
+    """Red and blue boxes on noise, and their classes: 1, 2, and 0 for the rest."""
+    classes = np.zeros(shape, np.uint8)
+    for label in (1, 2) * boxes:
+        top, left = (rng.integers(side - 9) for side in shape)
+        classes[top : top + 10, left : left + 10] = label
+    colours = np.array([(110, 110, 110), (210, 60, 60), (60, 60, 210)])
+    return (colours[classes] + rng.normal(0, 12, (*shape, 3))).clip(0, 255).astype(np.uint8), classes
+
+
+def make_masked(folder, count=12, to_mask=Image.fromarray, mask_name="masks/{}.png", image_name="images/{}.png"):
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        pixels, classes = draw_boxes(rng)
+        for name, image in ((image_name, Image.fromarray(pixels)), (mask_name, to_mask(classes))):
+            path = Path(folder, name.format(f"{number:03}"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            image.save(path)
+    return Path(folder)
+
+
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """44 training and 12 validation images in two classes."""
@@ -160,7 +181,13 @@ def method_flags(words, teacher):
     """For a method's name and any further flags: all that a TINY run of it needs."""
     name, *others = words.split()
     needs_vit = name == "mae" or "--ibot" in others
-    return ("--method", name, *others, *("--model", TINY_VIT) * needs_vit, *("--teacher", teacher) * (name == "distill"))
+    return (
+        "--method",
+        name,
+        *others,
+        *("--model", TINY_VIT) * needs_vit,
+        *("--teacher", teacher) * (name == "distill"),
+    )
 
 
 def resolved(**flags):

@@ -38,13 +38,13 @@ class StopRequest:
     def _note(self, number: int, frame: Any) -> None:
         self.received = self.received or number
 
+    def check(self) -> None:
+        """Raise Interrupted on all ranks if any has had a signal. Collective."""
+        if number := int(dist.concat_all_gather(torch.tensor([self.received])).max()):
+            raise Interrupted(number)
+
     @contextlib.contextmanager
     def interrupting(self, model: nn.Module) -> Iterator[None]:
         """Ask all ranks before each forward pass of `model`, so that a long evaluation cannot outlast a stop."""
-
-        def ask(*_: Any) -> None:
-            if number := int(dist.concat_all_gather(torch.tensor([self.received])).max()):
-                raise Interrupted(number)
-
-        with model.register_forward_pre_hook(ask):
+        with model.register_forward_pre_hook(lambda *_: self.check()):
             yield

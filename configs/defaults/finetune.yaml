@@ -1,18 +1,17 @@
-# Finetuning's defaults, for a few hundred to a few thousand labels. Results: docs/benchmarks.md.
+# Finetuning's defaults. The rate, the length, what is frozen, flips and turns follow from the labels. Every view shows
+# the whole image, since a crop may cut away what gave it its label. Results: docs/benchmarks.md.
 method: finetune
-features: last
 views: crop
-crop: [0.5, 1.0]
 large_views: 1
 small_views: 0
-auto_augment: rand-m5-n1-mstd0.5
 smoothing: 0.1
+balance: true
 ema: 0.99
 opt: adamw
-ep: 40
 
 title: Finetuning
 flags:
+  balance: {type: bool, default: false, help: "every class counts alike, however few images it has"}
   mixup: {type: float, default: 0.0, least: 0, help: "mixup's alpha"}
   cutmix: {type: float, default: 0.0, least: 0, help: "cutmix's alpha"}
   smoothing: {type: float, default: 0.0, least: 0, below: 1, help: label smoothing}

@@ -2,6 +2,12 @@
 # top-1. Cutmix, smoothing and the crop are the usual values. It has not been run here.
 method: finetune
 input_size: 224
+resize: crop
+features: last
+freeze_bn: false
+balance: false
+flip_p: 0.5
+rotate_p: 0
 crop: [0.08, 1.0]
 auto_augment: trivial
 erase_p: 0.25

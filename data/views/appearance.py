@@ -1,4 +1,4 @@
-"""Two things that images show about themselves without any label, and that decide which views keep their meaning."""
+"""What images show about themselves, and what decides which views keep their meaning."""
 
 from dataclasses import dataclass
 
@@ -42,3 +42,38 @@ def measure_appearance(source: Source, pixel_format: PixelFormat) -> Appearance:
     chroma_nc = images_nhwc.mean((1, 2)) - grey_nhw.mean((1, 2))[:, None]
     agreement = np.linalg.norm(chroma_nc.mean(0)) / (np.linalg.norm(chroma_nc, axis=1).mean() + 1e-6)
     return Appearance(float((upside_down + 1e-6) / (mirrored + 1e-6)), float(agreement))
+
+
+@dataclass(frozen=True)
+class Symmetry:
+    """Whether every class could as well have been seen that way."""
+
+    allows_mirroring: bool
+    allows_turning: bool
+
+
+def measure_symmetry(source: Source, pixel_format: PixelFormat) -> Symmetry:
+    """Each measure changes its sign in a mirror or in a turn. A class in which it keeps one sign has a direction."""
+    shrink = EvalTransform((2 * SIDE, 2 * SIDE), "squash")
+    indices, images = sample_images(source, pixel_format, 2 * SAMPLE_IMAGES, seed=0, transform=shrink)
+    grey_nhw = np.stack([(image / 255 if image.dtype == np.uint8 else image).mean(2) for image in images])
+    down_nhw, across_nhw = np.gradient(grey_nhw, axis=(1, 2))
+    edges_nhw = np.hypot(down_nhw, across_nhw)
+    ramp_w = np.linspace(-1, 1, 2 * SIDE)
+    labels_n = source.labels[indices]
+
+    def has_a_direction(*measures_nhw: np.ndarray) -> bool:
+        values_nm = np.stack([measure_nhw.mean((1, 2)) for measure_nhw in measures_nhw], axis=1)
+        classes = (values_nm[labels_n == label] for label in np.unique(labels_n))
+        return any(
+            (np.abs(own_nm.mean(0)) > max(1, 4 / np.sqrt(len(own_nm))) * own_nm.std(0, ddof=1) + 1e-9).any()
+            for own_nm in classes
+            if len(own_nm) > 2
+        )
+
+    return Symmetry(
+        allows_mirroring=not has_a_direction(grey_nhw * ramp_w, edges_nhw * ramp_w, down_nhw * across_nhw),
+        allows_turning=not has_a_direction(
+            grey_nhw * ramp_w[:, None], edges_nhw * ramp_w[:, None], down_nhw**2 - across_nhw**2
+        ),
+    )

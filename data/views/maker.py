@@ -15,10 +15,12 @@ from PIL import Image
 from torch import Tensor
 
 from diptych.configs.errors import UserError
-from diptych.configs.sections import Size, ViewSettings
+from diptych.configs.sections import InputSettings, Size, ViewSettings
 from diptych.configs.settings import Values, fill
+from diptych.data.masks import Legend
 from diptych.data.views import params as vp
 from diptych.data.views.params import Strengths
+from diptych.data.views.resizing import crop_centre, pad, resize, squash
 
 
 def normalize(images_bhwc: Tensor, mean: Iterable[float], std: Iterable[float], dtype: torch.dtype) -> Tensor:
@@ -40,25 +42,7 @@ def _affine(
         return torch.tensor(pairs, dtype=dtype, device=device).T.repeat(1, width)
 
 
-def resize(image: np.ndarray, size: Size) -> np.ndarray:
-    """Bilinear, after a cheap low-pass of about the width that torchvision's antialiasing has."""
-    height, width, channels = image.shape
-    if (height, width) == size:
-        return image
-    if channels > 4:
-        return np.dstack([resize(np.ascontiguousarray(image[..., c : c + 4]), size) for c in range(0, channels, 4)])
-    while min(height / size[0], width / size[1]) >= 2.3:
-        height, width = height // 2, width // 2
-        image = cv2.resize(image[: 2 * height, : 2 * width], (width, height), interpolation=cv2.INTER_AREA)
-    if (shrinkage := height * width / (size[0] * size[1])) > 1.15:
-        # Antialiasing is a triangle of variance shrinkage / 6, of which bilinear interpolation brings 1 / 6.
-        outer = min(0.3, (shrinkage - 1) / 10)  # of three taps; 12 by that sum, but 10 matches its sharpness
-        sigma = (2 * math.log(1 / outer - 2)) ** -0.5
-        image = cv2.GaussianBlur(image, (3, 3), sigma, borderType=cv2.BORDER_REPLICATE)
-    return cv2.resize(image, size[::-1]).reshape(*size, channels)
-
-
-def _stack(views: list[np.ndarray], size: Size) -> np.ndarray:
+def stack_views(views: list[np.ndarray], size: Size) -> np.ndarray:
     if not views:
         return np.zeros((0, *size, 3), np.uint8)
     if len({view.dtype for view in views}) > 1:  # 8-bit files beside deep ones
@@ -68,31 +52,40 @@ def _stack(views: list[np.ndarray], size: Size) -> np.ndarray:
 
 @dataclass(frozen=True)
 class EvalTransform:
-    """Resize to cover the input size, then crop the centre. An image already at that size is left alone."""
+    """An image as the model sees it outside training. `mode` is --resize."""
 
     size: Size
+    mode: str = "crop"
+    crop_share: float = 1.0
+
+    @classmethod
+    def from_settings(cls, inputs: InputSettings) -> "EvalTransform":
+        return cls(inputs.input_size, inputs.resize, inputs.crop_share)
 
     @property
-    def min_side(self) -> int:
-        return max(self.size)
+    def min_side(self) -> int | None:
+        """An export cannot reproduce a JPEG's reduced decoding, so only `crop`, which never could, makes use of it."""
+        return math.ceil(max(self.size) / self.crop_share) if self.mode == "crop" else None
 
     def __call__(
         self, images: Iterable[np.ndarray], indices: Any = None, seed: int = 0, epoch: int = 0
     ) -> list[np.ndarray]:
-        views = []
-        for image in images:
-            scale = min(image.shape[0] / self.size[0], image.shape[1] / self.size[1])
-            height, width = (max(1, round(side * scale)) for side in self.size)
-            top, left = (image.shape[0] - height) // 2, (image.shape[1] - width) // 2
-            views.append(resize(image[top : top + height, left : left + width], self.size))
-        return [_stack(views, self.size)]
+        return [stack_views([self._fit(image) for image in images], self.size)]
+
+    def _fit(self, image: np.ndarray) -> np.ndarray:
+        if self.mode == "crop":
+            return resize(crop_centre(image, self.size, self.crop_share), self.size)
+        return (pad if self.mode == "pad" else squash)(image, self.size, exact=True)
 
 
 class ViewMaker:
     """Training views. An image's views follow from (seed, epoch, index) alone.
 
-    With `on_device` it only crops, and appends the other parameters for `device_views.finish`.
+    With `on_device` it only crops, and appends the other parameters for `device_views.finish`. `mode` is --resize.
     """
+
+    legend: Legend | None = None  # if it makes views of masks too
+    min_side: int | None
 
     def __init__(
         self,
@@ -100,20 +93,22 @@ class ViewMaker:
         strengths: Strengths,
         on_device: bool = False,
         policy: str = "none",
+        mode: str = "crop",
     ) -> None:
         self.crops, self.strengths, self.on_device = crops, strengths, on_device
         self.policy = _policy(policy)
+        self.mode = mode
         # Decoding may shrink an image until its smallest crop would have to be enlarged.
         self.min_side = max(math.ceil(max(size) / math.sqrt(area[0])) for size, area in crops)
 
     @classmethod
-    def from_settings(cls, views: ViewSettings, size: Size) -> "ViewMaker":
+    def from_settings(cls, views: ViewSettings, size: Size, mode: str = "crop") -> "ViewMaker":
         crops = [(size, views.crop)] * views.large_views
         if views.small_views:
             height = views.small_size or size[0] // 2
             small_size = (height, round(height * size[1] / size[0]))
             crops += [(small_size, views.small_crop or views.crop)] * views.small_views
-        return cls(crops, fill(Strengths, vars(views)), views.views_on == "device", views.auto_augment)
+        return cls(crops, fill(Strengths, vars(views)), views.views_on == "device", views.auto_augment, mode)
 
     @classmethod
     def from_config(cls, flags: Values, size: Size) -> "ViewMaker":
@@ -131,13 +126,22 @@ class ViewMaker:
         views: list[list[np.ndarray]] = [[] for _ in self.crops]
         for b, image in enumerate(images):
             for v, (size, _) in enumerate(self.crops):
-                top, left, height, width = vp.crop_box(boxes[v][b], image.shape[0], image.shape[1], size)
-                view = resize(image[top : top + height, left : left + width], size)
+                view = self._cut(image, boxes[v][b], size)
                 if self.policy and view.dtype == np.uint8 and view.shape[2] == 3:
                     view = self._augment(view, int(uniform_bvn[b, v, -1] * 2**32))
                 views[v].append(view if self.on_device else finish(view, switches[b][v], matrices_bv34[b, v]))
-        stacked = [_stack(view, size) for view, (size, _) in zip(views, self.crops)]
+        stacked = [stack_views(view, size) for view, (size, _) in zip(views, self.crops)]
         return [*stacked, params_bvp] if self.on_device else stacked
+
+    def _cut(self, image: np.ndarray, candidates: list[float], size: Size) -> np.ndarray:
+        """With `squash` and `pad`, the crop is of the image as evaluation sees it. So an area of 1 is all of it."""
+        if self.mode == "crop":
+            top, left, height, width = vp.crop_box(candidates, image.shape[0], image.shape[1], size)
+            return resize(image[top : top + height, left : left + width], size)
+        if self.mode == "pad":
+            zoom = (self.min_side or max(size)) / max(size)
+            image = pad(image, (round(zoom * size[0]), round(zoom * size[1])))
+        return squash(image[vp.squashed_box(candidates, image.shape, size)], size)
 
     def _augment(self, view: np.ndarray, seed: int) -> np.ndarray:
         """The libraries' policies draw from global generators. The training step seeds those again for itself."""

@@ -75,6 +75,17 @@ def crop_box(candidates: list[float], height: int, width: int, size: tuple[int, 
     return (height - h) // 2, (width - w) // 2, h, w
 
 
+def squashed_box(candidates: list[float], shape: tuple[int, ...], size: tuple[int, int]) -> tuple[slice, slice]:
+    """The rows and columns of a crop that was drawn as if the image had the proportions of `size`."""
+    grid = (1000 * size[0], 1000 * size[1])  # fine enough that its rounding does not show
+    top, left, height, width = crop_box(candidates, *grid, size)
+    rows, columns = (
+        slice(start * side // steps, math.ceil((start + length) * side / steps))
+        for start, length, side, steps in zip((top, left), (height, width), shape, grid)
+    )
+    return rows, columns
+
+
 def blur_radius(size: tuple[int, ...]) -> int:
     """The kernel spans about a tenth of the view, and never more than three of the largest sigma each way."""
     return min(6, max(1, min(size) // 20))

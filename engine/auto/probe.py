@@ -19,6 +19,7 @@ from diptych.engine.evaluation.evaluator import Evaluator
 from diptych.engine.evaluation.frozen import build_backbone, prepare_for_inference, resolve_frozen
 from diptych.engine.run.search_file import Candidate
 from diptych.engine.weights import Weights
+from diptych.engine.weights.base import READING_SETTINGS
 from diptych.models.backbones.joined import Adapter, LayersAndLast
 from diptych.models.backbones.raw_pixels import RawPixels
 
@@ -86,7 +87,7 @@ class Probe:
         if weights.settings.get("channels", 3) != self.inputs.channels:
             flags |= {"mean": self.inputs.mean, "std": self.inputs.std}
         backbone, inputs = resolve_frozen(flags, weights, source=None)
-        settings = vars(backbone) | vars(inputs) | {"pixel_range": self.inputs.pixel_range}
+        settings = vars(backbone) | vars(inputs) | {name: getattr(self.inputs, name) for name in READING_SETTINGS}
         return dataclasses.replace(weights, settings={name: value for name, value in settings.items() if value})
 
     def _first_image(self) -> dict[str, Any]:

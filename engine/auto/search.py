@@ -19,7 +19,9 @@ from diptych.utils.console import quiet
 log = logging.getLogger("diptych")
 
 # The flags that a search hands on to its runs: those about the data, and those about this launch.
-DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "stream", "channels", "seed")
+DATA_FLAGS = (
+    "data_path", "include", "exclude", "label_pattern", "label_column", "stream", "channels", "resize", "seed",
+)  # fmt: skip
 LAUNCH_FLAGS = ("precision", "dataloader_workers", "timeout", "timezone", "overwrite")
 CLOSING_SECONDS = 10.0  # for choosing, saving and the report, beside the last scoring
 

@@ -19,7 +19,7 @@ from diptych.configs.sections import DataSettings, InputSettings, ViewSettings
 from diptych.configs.settings import Asked, to_plain
 from diptych.data.loader import make_loader, sample_images
 from diptych.data.near_copies import find_near_copies
-from diptych.data.outputs import make_output_folder, refuse_data_folder, refuse_holding_data
+from diptych.data.outputs import copy_path, make_output_folder, refuse_data_folder, refuse_holding_data
 from diptych.data.pixels import PixelFormat, find_channels, to_preview
 from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.containers.listing import OUTPUT_MARKER
@@ -109,7 +109,7 @@ def _resolve(asked: Asked, source: Source, channels: int) -> tuple[InputSettings
     inputs = resolve_inputs(draft, stats, method.size_rule(draft.backbone))
     resolve_views(draft, stats)
     log_pixels(pixel_format(inputs))
-    return inputs, ViewMaker.from_settings(draft.section(ViewSettings), inputs.input_size)
+    return inputs, ViewMaker.from_settings(draft.section(ViewSettings), inputs.input_size, inputs.resize)
 
 
 def _describe(splits: Splits, facts: np.ndarray, good: np.ndarray) -> dict[str, Any]:
@@ -199,7 +199,7 @@ def _preview(source: Source, inputs: InputSettings, maker: ViewMaker, seed: int)
     """A column for each image: as evaluation sees it, then its training views."""
     size = inputs.input_size
     indices, images = sample_images(source, pixel_format(inputs), PREVIEW_IMAGES, seed)
-    rows = EvalTransform(size)(images)
+    rows = EvalTransform.from_settings(inputs)(images)
     for epoch in range(PREVIEW_VIEWS):
         rows += maker(images, indices, seed, epoch)
     cell = (max(1, PREVIEW_SIDE * size[1] // size[0]), PREVIEW_SIDE)
@@ -218,9 +218,7 @@ def _dump(source: Source, pixels: PixelFormat, folder: Path, workers: int) -> No
 
 
 def _dump_one(source: Source, pixels: PixelFormat, folder: Path, index: int) -> None:
-    """A list's paths may lead anywhere; their copies stay in `folder`."""
-    parts = ["__" if part == ".." else part for part in f"{source.name(index)}.png".split("/") if part]
-    path = folder.joinpath(*parts)
+    path = copy_path(folder, source.name(index))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(to_preview(pixels.convert(source.read(index)))).save(path, compress_level=1)

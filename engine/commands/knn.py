@@ -46,4 +46,5 @@ def run(asked: Asked) -> Scores:
     eval_results.record(
         "knn", asked, metrics, details | {"labels_per_class": asked.get("labels_per_class"), "seed": seed}
     )
-    return Scores(**found, scores=metrics)
+    recalls = scores.recalls(ranked_qk[:, 0], queries["labels"], splits.train.classes)
+    return Scores(**found, scores=metrics, recalls=recalls)

@@ -45,7 +45,7 @@ class Encoder(nn.Module):
 
         The image is a path, a PIL image, or an array of shape (H, W) or (H, W, C).
         """
-        transform = EvalTransform(self.inputs.input_size)
+        transform = EvalTransform.from_settings(self.inputs)
         is_path = isinstance(image, str | os.PathLike)
         try:
             with _DECODING, configured_for_decoding():

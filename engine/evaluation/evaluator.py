@@ -47,7 +47,7 @@ class Evaluator:
         self.inputs = inputs
         self.pixel_format = PixelFormat(inputs.channels, inputs.pixel_range)
         self.size = inputs.input_size
-        self.transform = EvalTransform(self.size)
+        self.transform = EvalTransform.from_settings(inputs)
         self.precision = hardware.pick_precision(compute.precision, self.device)
         self.dtype = hardware.weight_dtype(self.precision)
         workers = compute.dataloader_workers

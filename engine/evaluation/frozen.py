@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from diptych import dist
+from diptych.configs.errors import UserError
 from diptych.configs.sections import BackboneSettings, ComputeSettings, InputSettings
 from diptych.configs.settings import Asked, Values
 from diptych.data.sources.source import Source
@@ -15,7 +16,7 @@ from diptych.engine.evaluation.evaluator import Evaluator
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, resolve_backbone, resolve_inputs
 from diptych.engine.weights import Weights, apply_settings, load_backbone, read_weights, single_network
-from diptych.engine.weights.base import SETTINGS, Joined
+from diptych.engine.weights.base import READING_SETTINGS, SETTINGS, Joined
 from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.joined import Adapter, JoinedEncoder, LayersAndLast, Standardize
@@ -74,15 +75,24 @@ def build_backbone(
     return encoder
 
 
+def suited_to_flags(weights: Weights, flags: Values) -> Weights:
+    """A joined encoder takes the flags about reading images. Any other flag about the model needs a single network."""
+    if changed := [name for name in SETTINGS if name in flags and name not in READING_SETTINGS]:
+        return single_network(weights, f"--{changed[0]} is about one network")
+    if weights.joined is None:
+        return weights
+    reading = {name: flags[name] for name in READING_SETTINGS if name in flags}
+    inputs = dataclasses.replace(weights.joined.inputs, **reading)
+    return dataclasses.replace(weights, joined=Joined(inputs, weights.joined.parts))
+
+
 def build_frozen(
     flags: Values, weights: Weights, source: Source | None, dtype: torch.dtype, each_image_alone: bool = False
 ) -> tuple[nn.Module, InputSettings]:
     """The module from normalised images to features, on the CPU, and how those images are to be prepared."""
-    if changed := [name for name in SETTINGS if name in flags and name != "pixel_range"]:
-        weights = single_network(weights, f"--{changed[0]} is about one network")
+    weights = suited_to_flags(weights, flags)
     if weights.joined:
         inputs = weights.joined.inputs
-        inputs = dataclasses.replace(inputs, pixel_range=flags.get("pixel_range", inputs.pixel_range))
         log.info(f"An encoder of {len(weights.joined.parts)} part(s), at {'x'.join(map(str, inputs.input_size))}.")
         return build_joined(weights.joined, dtype), inputs
     backbone, inputs = resolve_frozen(flags, weights, source, each_image_alone)
@@ -104,6 +114,21 @@ def build_joined(joined: Joined, dtype: torch.dtype, for_export: bool = False) -
         standardize = Standardize(part.mean, part.scale, part.repeats)
         parts.append(nn.Sequential(Adapter(joined.inputs, inputs), extractor, standardize))
     return JoinedEncoder(parts).to(dtype).eval()
+
+
+def refuse_other_features(weights: Weights, flags: Values) -> None:
+    """A head fits only the features that it was made for."""
+    fixed = set(SETTINGS) - set(READING_SETTINGS) if weights.joined else {"features"}
+    for name in sorted(fixed & flags.keys()):
+        if weights.joined or flags[name] != weights.settings.get(name, "last"):
+            raise UserError(
+                f"--{name} would change the features that the head in {weights.origin} reads. Leave it out."
+            )
+
+
+def to_predict_with(asked: Asked) -> Asked:
+    """An export computes in fp32. In bf16, some labels would differ from its, so `auto` does not choose that."""
+    return Asked({**asked, "precision": "fp32"}) if asked.or_default("precision") == "auto" else asked
 
 
 def load_frozen(

@@ -4,7 +4,7 @@ import copy
 import functools
 import logging
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from diptych.configs.settings import Settings
 from diptych.data.loader import Batch
 from diptych.data.sources.cache import release_freed_memory
 from diptych.data.sources.source import Source, Splits
+from diptych.engine.classify.confidence import calibrate, make_reference
 from diptych.engine.evaluation import scores
 from diptych.engine.evaluation.evaluator import CALIBRATION_IMAGES, Evaluator, Results
 from diptych.engine.evaluation.splits import (
@@ -38,6 +39,7 @@ LEAST_PER_CLASS = 10
 CACHE_VALUES = 2**27  # prepared images stay in memory up to this many numbers a rank
 SHOWN_QUERIES = 6
 SHOWN_NEIGHBOURS = 6
+SHOWN_MISTAKES = 16
 
 
 class ScoredImages(NamedTuple):
@@ -65,7 +67,9 @@ class Monitor:
         self.start: dict[str, Any] = {}  # what step 0 gave
         self.latest: dict[str, Any] = {}
 
-    def score_run(self, modules: nn.ModuleDict, step: int) -> dict[str, float]:
+    def score_run(
+        self, modules: nn.ModuleDict, step: int, check_for_stop: Callable[[], None] = lambda: None
+    ) -> dict[str, float]:
         """The scores of a method's `export_modules`. Step 0 also gets the score of raw pixels.
 
         Later steps get `pixel_gain`, the lead over raw pixels' kNN on the same queries, ± `pixel_gain_margin`.
@@ -83,29 +87,57 @@ class Monitor:
     def score(
         self, encoder: nn.Module, step: int, *, untrained: bool, head: nn.Module | None = None
     ) -> dict[str, float]:
-        """After step 0, `gain` is the change from the starting weights' kNN on the same queries, ± `gain_margin`."""
+        """After step 0, `gain` is the change on the same queries, ± `gain_margin`.
+
+        It is measured from the starting weights' kNN, or from a classifier's fitted head, whose score is `linear_top1`.
+        """
         if untrained:
             encoder = copy.deepcopy(encoder)
             self.evaluator.set_statistics(encoder, self.bank, self.seed, min(CALIBRATION_IMAGES, len(self.bank)))
-        bank, queries = self._encode(encoder, head)
+        bank, queries = self._encode(encoder)
         metrics = {"effective_rank": scores.effective_rank(torch.cat([bank["features"], queries["features"]]))}
-        self.latest = {"step": step}
+        self.latest = {"step": step, "classifier": head is not None and not untrained}
         if len(bank["indices"]) and len(queries["indices"]):
             ranked_qk, position_qk = self._search(bank, queries)
             nearby = zip(queries["indices"].tolist(), bank["indices"][position_qk[:, :SHOWN_NEIGHBOURS]])
             self.latest["neighbours"] = {query: found.tolist() for query, found in nearby if query in self.shown}
             if self.labelled:
                 metrics["knn_top1"] = scores.ranked_accuracy(ranked_qk[:, :1], queries["labels"])
-                if head is not None:
-                    found = scores.classification_scores(queries["ranked"], queries["labels"])
-                    metrics |= {f"val_{name}": value for name, value in found.items()}
-                judged_qk = queries["ranked"] if head is not None and step else ranked_qk
-                self.latest["predicted"] = self._by_query(queries, judged_qk)
+                if not self.latest["classifier"]:
+                    self.latest["predicted"] = self._by_query(queries, ranked_qk)
+                if head is not None and (logits_qc := self._logits(head, queries, step)) is not None:
+                    metrics |= self._judge_classifier(logits_qc, bank, queries)
         if step == 0:
             self.start = self.latest
         elif "predicted" in self.start and "predicted" in self.latest:
             metrics["gain"], metrics["gain_margin"] = self._gain_over(self.start["predicted"])
-        self.latest["classifier"] = head is not None and step > 0
+        return metrics
+
+    @torch.no_grad()
+    def _logits(self, head: nn.Module, queries: Results, step: int) -> Tensor | None:
+        """None if this step's are not known."""
+        blocks = queries["features"].split(scores.BLOCK)
+        return torch.cat([head(block_bd.to(self.evaluator.device)).cpu() for block_bd in blocks])
+
+    def _judge_classifier(self, logits_qc: Tensor, bank: Results, queries: Results) -> dict[str, float]:
+        """Its scores. Its mistakes and what `predict` needs go into `latest`."""
+        ranked_qk, labels_q = scores.top_classes(logits_qc), queries["labels"]
+        metrics = {f"val_{name}": value for name, value in scores.classification_scores(ranked_qk, labels_q).items()}
+        if not self.latest["classifier"]:
+            return metrics
+        if self.latest["step"] == 0:
+            metrics["linear_top1"] = metrics["val_top1"]
+        known_q = torch.isin(labels_q, bank["labels"])
+        temperature, _ = calibrate(logits_qc[known_q], labels_q[known_q])
+        held_out_qd = None if self.queries is self.bank else queries["features"]
+        reference = make_reference(bank["features"], bank["labels"], held_out_qd)
+        confidence_q = (logits_qc / temperature).softmax(1).amax(1).nan_to_num(0.0)
+        wrong = torch.where(ranked_qk[:, 0] != labels_q)[0]
+        worst = wrong[confidence_q[wrong].argsort(descending=True, stable=True)[:SHOWN_MISTAKES]]
+        self.latest["predicted"] = self._by_query(queries, ranked_qk)
+        self.latest["recalls"] = scores.recalls(ranked_qk[:, 0], labels_q, self.queries.classes)
+        self.latest["mistakes"] = dict(zip(queries["indices"][worst].tolist(), confidence_q[worst].tolist()))
+        self.latest["extras"] = {"temperature": temperature, "reference": reference}
         return metrics
 
     def raw_pixel_knn(self) -> float | None:
@@ -154,15 +186,14 @@ class Monitor:
             self.cache[source] = [copy.deepcopy(batch) for batch in self.evaluator.batches(source)]
         return self.cache[source]
 
-    def _encode(self, encoder: nn.Module, head: nn.Module | None = None) -> tuple[Results, Results]:
+    def _encode(self, encoder: nn.Module) -> tuple[Results, Results]:
         def step(features_bd: Tensor) -> Results:
-            results = {"features": features_bd.nan_to_num(0.0, 0.0, 0.0)}  # a diverged run is scored, not crashed
-            return results if head is None else results | {"ranked": scores.top_classes(head(features_bd))}
+            return {"features": features_bd.nan_to_num(0.0, 0.0, 0.0)}  # a diverged run is scored, not crashed
 
-        bank, queries = (
-            self.evaluator.collect(encoder, self._batches(side), step) for side in (self.bank, self.queries)
-        )
-        return bank, queries
+        bank = self.evaluator.collect(encoder, self._batches(self.bank), step)
+        if self.queries is self.bank:
+            return bank, bank
+        return bank, self.evaluator.collect(encoder, self._batches(self.queries), step)
 
     def _search(self, bank: Results, queries: Results) -> tuple[Tensor, Tensor]:
         """Each query's likeliest classes, and its neighbours' positions in the bank."""

@@ -1,7 +1,8 @@
 """The numbers that judge features and classifiers. Accuracies are in percent."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+import statistics
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -29,9 +30,21 @@ def ranked_accuracy(ranked_nk: Tensor, labels_n: Tensor) -> float:
 
 def balanced_accuracy(predicted_n: Tensor, labels_n: Tensor) -> float:
     """The mean recall of the classes that occur, so that a rare class counts as much as a common one."""
-    totals_c = torch.bincount(labels_n)
-    hits_c = torch.bincount(labels_n[predicted_n == labels_n], minlength=len(totals_c))
-    return 100 * (hits_c.double() / totals_c)[totals_c > 0].mean().item() if len(labels_n) else 0.0
+    if not len(labels_n):
+        return 0.0
+    return statistics.fmean(recalls(predicted_n, labels_n, list(map(str, range(labels_n.max() + 1)))).values())
+
+
+def recalls(predicted_n: Tensor, labels_n: Tensor, classes: Sequence[str]) -> dict[str, float]:
+    """For each class that occurs, the share of its images that were recognised."""
+    totals_c = torch.bincount(labels_n, minlength=len(classes)).tolist()
+    hits_c = torch.bincount(labels_n[predicted_n == labels_n], minlength=len(classes)).tolist()
+    return {name: 100 * hits / total for name, hits, total in zip(classes, hits_c, totals_c) if total}
+
+
+def describe_weakest(by_class: Mapping[str, float], most: int = 20) -> str:
+    ranked = sorted(by_class, key=lambda name: by_class[name])
+    return ", ".join(f"{name} {by_class[name]:.1f}" for name in ranked[:most]) + ", ..." * (len(ranked) > most)
 
 
 def classification_scores(ranked_nk: Tensor, labels_n: Tensor) -> dict[str, float]:

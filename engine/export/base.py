@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -27,6 +27,9 @@ class Model:
     features: str = "last"  # only ONNX can hold "layers"; the other formats hold the backbone
     resize: str = "crop"
     crop_share: float = 1.0
+    decoder: nn.Module | None = None  # a segmenter's, in the place of `head`
+    mask_values: list[int] | None = None  # of its classes, unless they are colours
+    with_preprocessing: bool = False
 
     @property
     def description(self) -> Description:
@@ -41,17 +44,23 @@ class Model:
     def group_norm(self) -> bool:
         return self.description.group_norm
 
+    def notes(self) -> dict[str, Any]:
+        """What every export carries: how to prepare an image, and what the outputs mean."""
+        reading = {"pixel_range": self.pixel_range, "resize": self.resize, "crop_share": self.crop_share}
+        return {"input_size": list(self.size), "mean": self.mean, "std": self.std, **reading, "classes": self.classes}
+
     def preprocessing(self) -> str:
         scale = "" if self.pixel_range is None else " (deeper than 8 bits: from {:g} to {:g})".format(*self.pixel_range)
         return (
-            f"{self.channels} x {self.size[0]} x {self.size[1]}{', RGB' * (self.channels == 3)}, scaled to 0-1{scale}, "
+            f"{self.channels} x {self.size[0]} x {self.size[1]} by {self.resize}{', RGB' * (self.channels == 3)}, "
+            f"scaled to 0-1{scale}, "
             f"less mean {[round(x, 5) for x in self.mean]}, over std {[round(x, 5) for x in self.std]}."
         )
 
 
 class Target(Protocol):
     FOLDER_FILES: tuple[str, ...]  # what it writes into a folder; none if it writes one file
-    KEEPS_HEAD: bool
+    KEEPS_HEAD: bool  # a classifier's
     JOINS_FEATURES: bool  # whether it can give more than the last layer's
 
     def is_own(self, path: Path) -> bool:

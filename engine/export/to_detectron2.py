@@ -40,7 +40,8 @@ def _rename(key: str) -> str:
 def write(model: Model, path: Path) -> None:
     state = model.encoder.state_dict()
     arrays = {_rename(key): value.numpy() for key, value in state.items() if "num_batches_tracked" not in key}
-    path.write_bytes(pickle.dumps({"model": arrays, "__author__": "Diptych", "matching_heuristics": True}, protocol=4))
+    content = {"model": arrays, "__author__": "Diptych", "matching_heuristics": True, "diptych": model.notes()}
+    path.write_bytes(pickle.dumps(content, protocol=4))
 
 
 def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:

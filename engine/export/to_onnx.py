@@ -1,4 +1,4 @@
-"""One ONNX file: normalised `images` in, `features` out, and `logits` too for a classifier."""
+"""One ONNX file. Normalised `images` go in, or with --with_preprocessing one `image` as it was read."""
 
 import importlib.util
 import json
@@ -7,12 +7,16 @@ import warnings
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
 from diptych.engine.export.base import Model, holds_bytes
+from diptych.engine.export.preprocessing import Preprocessing
+from diptych.engine.export.printed import python_lines, reading_lines
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.vit import for_one_size
+from diptych.models.segmenter import MaskNetwork
 
 FOLDER_FILES: tuple[str, ...] = ()
 JOINS_FEATURES = True
@@ -22,14 +26,27 @@ FORMAT_VERSION = 1
 
 
 class _Graph(nn.Module):
+    mask_values: Tensor
+
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.encoder = with_features(for_one_size(model.encoder, model.size), model.features)
+        encoder = for_one_size(model.encoder, model.size)
+        self.network = MaskNetwork(encoder, model.decoder) if model.decoder else with_features(encoder, model.features)
         self.head = model.head
+        self.preprocessing = Preprocessing(model) if model.with_preprocessing else None
+        self.is_segmenter = model.decoder is not None
+        self.register_buffer("mask_values", torch.tensor(model.mask_values or range(len(model.classes))))
 
-    def forward(self, images_bchw: Tensor) -> tuple[Tensor, ...]:
-        features_bd = self.encoder(images_bchw)
-        return (features_bd,) if self.head is None else (features_bd, self.head(features_bd))
+    def forward(self, given: Tensor) -> tuple[Tensor, ...]:
+        """The outputs of `_output_names`."""
+        result = self.network(self.preprocessing(given) if self.preprocessing else given)
+        if self.head is not None:
+            logits_bc = self.head(result)
+            return (result, logits_bc, logits_bc.softmax(1)) if self.preprocessing else (result, logits_bc)
+        if self.is_segmenter and self.preprocessing:
+            classes_hw = F.interpolate(result, given.shape[:2], mode="bilinear")[0].argmax(0)
+            return result, self.mask_values[classes_hw]
+        return (result,)
 
 
 def is_own(path: Path) -> bool:
@@ -45,16 +62,22 @@ def write(model: Model, path: Path) -> None:
     if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
         raise UserError(f"ONNX export needs {', '.join(missing)}. Install with: pip install {' '.join(PACKAGES)}")
     free = {0: "batch"}
-    if hasattr(model.encoder, "layer1"):  # a ResNet takes any size; many other networks fix it while being traced
+    if (
+        hasattr(model.encoder, "layer1") and not model.decoder
+    ):  # a ResNet takes any size; many other networks fix it while being traced
         free |= {2: "height", 3: "width"}
-    for name in ("torch.onnx", "onnxscript", "onnx_ir"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    name, example = "images", torch.zeros(2, model.channels, *model.size)
+    if model.with_preprocessing:
+        free = {0: "height", 1: "width"} | ({2: "channels"} if model.channels in (1, 3) else {})
+        name, example = "image", torch.zeros(37, 53, 3 if 2 in free else model.channels, dtype=torch.uint8)
+    for library in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 _Graph(model).eval(),
-                (torch.zeros(2, model.channels, *model.size),),
-                input_names=["images"],
+                (example,),
+                input_names=[name],
                 output_names=_output_names(model),
                 dynamic_shapes=(free,),
                 verbose=False,
@@ -66,11 +89,7 @@ def write(model: Model, path: Path) -> None:
         "format_version": FORMAT_VERSION,
         "model": model.name,
         "features": model.features,
-        "input_size": model.size,
-        "mean": model.mean,
-        "std": model.std,
-        "pixel_range": model.pixel_range,
-        "classes": model.classes,
+        **model.notes(),
     }
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
     for node in program.model.graph:
@@ -79,20 +98,27 @@ def write(model: Model, path: Path) -> None:
 
 
 def _output_names(model: Model) -> list[str]:
-    return ["features", "logits"] if model.head else ["features"]
+    if model.decoder:
+        return ["logits"] + ["mask"] * model.with_preprocessing
+    return ["features", "logits"] + ["probabilities"] * model.with_preprocessing if model.head else ["features"]
 
 
-def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
+def outputs(model: Model, path: Path, given: Tensor) -> list[Tensor]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return [torch.from_numpy(array) for array in session.run(None, {"images": images_bchw.numpy()})]
+    return [torch.from_numpy(array) for array in session.run(None, {session.get_inputs()[0].name: given.numpy()})]
 
 
 def usage(model: Model, path: Path) -> str:
-    return (
-        "import numpy, onnxruntime\n"
-        f"session = onnxruntime.InferenceSession({str(path)!r})\n"
-        f"images = numpy.zeros({(1, model.channels, *model.size)}, numpy.float32)  # normalised; any number of them\n"
-        f"[{', '.join(_output_names(model))}] = session.run(None, {{'images': images}})"
-    )
+    if model.with_preprocessing:
+        name = "image"
+        lines = [reading_lines(model), *[f"classes = {model.classes!r}"] * bool(model.classes)]
+        lines.append(f"image = numpy.zeros({(200, 300, model.channels)}, numpy.uint8)  # or read(path); any size")
+    else:
+        name = "images"
+        lines = [python_lines(model)]
+        lines.append(f"images = numpy.zeros({(1, model.channels, *model.size)}, numpy.float32)  # or preprocess(path)")
+    opening = ["import numpy, onnxruntime", f"session = onnxruntime.InferenceSession({str(path)!r})"]
+    running = f"[{', '.join(_output_names(model))}] = session.run(None, {{{name!r}: {name}}})"
+    return "\n".join([*opening, *lines, running])

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from diptych.engine.export.base import Model, same_shapes
-from diptych.engine.weights.from_timm import TIMM_FOLDER_VERSION
+from diptych.engine.export.printed import python_lines
+from diptych.engine.weights.from_timm import RESIZE_OF_CROP_MODE, TIMM_FOLDER_VERSION
 from diptych.models.backbones.names import parse_name, without_options
 from diptych.models.backbones.options import timm_arguments
 from diptych.models.backbones.vit import for_one_size
@@ -70,8 +71,8 @@ def write(model: Model, path: Path) -> None:
             "input_size": [model.channels, *model.size],
             "fixed_input_size": "img_size" in arguments,
             "interpolation": "bilinear",
-            "crop_pct": 1.0,
-            "crop_mode": "center",
+            "crop_pct": model.crop_share if model.resize == "crop" else 1.0,
+            "crop_mode": next(mode for mode, resize in RESIZE_OF_CROP_MODE.items() if resize == model.resize),
             "mean": model.mean,
             "std": model.std,
             "num_classes": len(model.classes),
@@ -128,5 +129,6 @@ def usage(model: Model, path: Path) -> str:
     return (
         "import timm\n"
         f"model = timm.create_model({f'local-dir:{path}'!r}, pretrained=True).eval()\n"
-        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))"
+        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))  # only near ours\n"
+        + python_lines(model, as_tensor=True)
     )

@@ -9,6 +9,7 @@ import torchvision
 from torch import Tensor, nn
 
 from diptych.engine.export.base import Model, holds_bytes, same_shapes
+from diptych.engine.export.printed import python_lines
 
 FOLDER_FILES: tuple[str, ...] = ()
 JOINS_FEATURES = False
@@ -54,7 +55,7 @@ def write(model: Model, path: Path) -> None:
     network.load_state_dict(model.encoder.state_dict())
     network.set_submodule(head, model.head or nn.Identity())
     state: Any = network.state_dict()
-    state._metadata[MARK] = {}  # beside the layers' versions, where loading passes over it
+    state._metadata[MARK] = model.notes()  # beside the layers' versions, where loading passes over it
     with path.open("wb") as file:
         torch.save(state, file)
 
@@ -83,4 +84,4 @@ def usage(model: Model, path: Path) -> str:
         f"model.load_state_dict(torch.load({str(path)!r}))",
         "model.eval()",
     ]
-    return "\n".join(lines + [f"classes = {model.classes!r}"] * bool(model.classes))
+    return "\n".join([*lines, python_lines(model, as_tensor=True)])

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diptych.configs.errors import UserError
 from diptych.engine.export.base import Model
+from diptych.engine.export.printed import python_lines
 from diptych.engine.weights.from_transformers import FOLDER_VERSION
 from diptych.models.backbones.vit import for_one_size
 from diptych.models.weights.to_transformers_layout import transformers_config, transformers_tensors
@@ -60,7 +61,7 @@ def _transformers() -> Iterator[Any]:
 def write(model: Model, path: Path) -> None:
     encoder = _encoder(model)
     config = transformers_config(encoder)
-    notes = {"format_version": FOLDER_VERSION, "pixel_range": model.pixel_range, "resize": model.resize}
+    notes = {"format_version": FOLDER_VERSION, **model.notes()}
     with _transformers() as transformers:
         network = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(**config, diptych=notes))
         network.load_state_dict(transformers_tensors(config, encoder.state_dict(), network.state_dict()))
@@ -94,7 +95,7 @@ def usage(model: Model, path: Path) -> str:
     return (
         "import PIL.Image, transformers\n"
         f"model = transformers.AutoModel.from_pretrained({str(path)!r})\n"
-        f"processor = transformers.AutoImageProcessor.from_pretrained({str(path)!r})\n"
+        f"processor = transformers.AutoImageProcessor.from_pretrained({str(path)!r})  # only near ours\n"
         f"image = PIL.Image.new({'RGB' if model.channels == 3 else 'L'!r}, (300, 200))  # or PIL.Image.open(...)\n"
-        f"features = model(**processor(image, return_tensors='pt')).{vector}"
+        f"features = model(**processor(image, return_tensors='pt')).{vector}\n" + python_lines(model, as_tensor=True)
     )

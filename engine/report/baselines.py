@@ -2,11 +2,11 @@
 
 import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from diptych.configs.settings import FLAGS, IN_MEMORY
 from diptych.engine.evaluation.scores import accuracy_margin
-from diptych.engine.report.comparison import FEWEST_IMAGES, Outcome, images_needed, judge_difference
+from diptych.engine.report.comparison import FEWEST_IMAGES, Outcome, Verdict, images_needed, judge_difference
 from diptych.engine.report.history import Row, RunHistory, column
 
 PIXELS = "raw pixels"
@@ -26,6 +26,7 @@ class Baseline:
     gain: float
     margin: float
     images: int | None  # None if the run was killed before it wrote the count down
+    how: str = "by kNN"
 
     @property
     def outcome(self) -> Outcome:
@@ -57,12 +58,27 @@ def find_baselines(run: RunHistory, last: Row) -> dict[str, Baseline]:
         gains[PIXELS] = score - pixels[0], math.hypot(*margins)
     if "gain" in last:
         gains[START] = last["gain"], last["gain_margin"]
-    return {name: Baseline(name, score - gain, gain, margin, run.queries) for name, (gain, margin) in gains.items()}
+    found = {name: Baseline(name, score - gain, gain, margin, run.queries) for name, (gain, margin) in gains.items()}
+    if START in found and run.has_linear_start:
+        found[START] = replace(found[START], how="with a linear head")
+    return found
 
 
 def hardest(baselines: dict[str, Baseline]) -> Baseline:
     """The one that the run does worst against, which decides the verdict. Among equals, raw pixels."""
     return min(baselines.values(), key=lambda baseline: WORST_FIRST.index(baseline.outcome))
+
+
+def too_few_labels(baseline: Baseline, figures: str) -> Verdict:
+    """`figures` are the scores in words."""
+    headline = f"Too few labels to tell this run from {baseline.name}: {figures}."
+    if baseline.images_needed:
+        headline += f" About {baseline.images_needed:,} scored images would do; there are {baseline.images:,}."
+    advice = (
+        "If you have more labelled images than were scored, run compare, as below, or raise --eval_images in the next "
+        "run. If not, label more."
+    )
+    return Verdict("too few labels", headline, advice=[advice])
 
 
 def compare_command(run: RunHistory) -> dict[str, str]:

@@ -33,6 +33,13 @@ def draw_charts(run: RunHistory) -> list[Chart]:
             {"raw pixels": pixels[0]} if pixels else {},
         ),
         (
+            "mIoU (%)",
+            "The mean over the classes of how well the predicted pixels and the true ones overlap, on held-out images.",
+            run.scores,
+            {"val_miou": "mIoU"},
+            {},
+        ),
+        (
             "Loss",
             "It should fall, but a falling loss alone does not show that the features are useful.",
             run.training,

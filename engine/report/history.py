@@ -26,6 +26,15 @@ class RunHistory:
         return any("val_top1" in row for row in self.scores)
 
     @property
+    def is_segmenter(self) -> bool:
+        return any("val_miou" in row for row in self.scores)
+
+    @property
+    def has_linear_start(self) -> bool:
+        """Whether step 0 was a fitted linear classifier."""
+        return any("linear_top1" in row for row in self.scores)
+
+    @property
     def from_random(self) -> bool:
         return self.settings.get("init_weight") in (None, "", "random")
 

@@ -38,6 +38,7 @@ def write_report(folder: Path) -> Verdict:
         facts=_facts(history),
         charts=draw_charts(history),
         data=report_data.load(folder),
+        latest=history.scores[-1] if history.scores else {},
         settings=history.settings,
     )
     return verdict
@@ -71,9 +72,7 @@ def _head(path: Path) -> bytes:
 def read_history(folder: Path) -> RunHistory:
     rows = metrics.read_run_rows(folder)
     if not rows:
-        raise UserError(
-            f"{folder} holds no metrics of a training run. Give --exp_dir a pretraining or finetuning folder."
-        )
+        raise UserError(f"{folder} holds no metrics of a training run. Give --exp_dir the folder of one.")
     data = report_data.load(folder)
     return RunHistory(
         training=[row for row in rows if metrics.is_training_row(row)],

@@ -8,31 +8,38 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageColor, ImageOps
 from torch import Tensor
 
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.loader import sample_images
+from diptych.data.masks import VOID, colour_of
 from diptych.data.pixels import to_preview
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.monitor import Monitor
+from diptych.engine.evaluation.scorer import Scorer
+from diptych.engine.segment.monitor import MaskMonitor
 from diptych.models.backbones.features import feature_maps
 from diptych.utils.modes import evaluating
 
 THUMBNAIL = 96  # pixels
+LARGE_THUMBNAIL = 192
 SHOWN_CLASSES = 20
 PATCH_IMAGES = 8
 
 
-def collect_report_data(monitor: Monitor, sample_views: Sequence[Tensor], training_images: int) -> dict[str, Any]:
+def collect_report_data(monitor: Scorer, sample_views: Sequence[Tensor], training_images: int) -> dict[str, Any]:
     """The content of report_data.json. `sample_views` holds some of a training batch's views, each (B, H, W, C)."""
     latest = monitor.latest
     found: dict[str, Any] = {
         "step": latest.get("step", 0),
         "images": training_images,
         "views": [[thumbnail(to_preview(image)) for image in view.numpy()] for view in sample_views],
-        "neighbours": [_neighbour_row(monitor, query) for query in latest.get("neighbours", {})],
     }
+    if isinstance(monitor, MaskMonitor):
+        return found | _overlays(monitor)
+    assert isinstance(monitor, Monitor)
+    found["neighbours"] = [_neighbour_row(monitor, query) for query in latest.get("neighbours", {})]
     if "predicted" in latest:
         readable_q = (latest["predicted"] >= 0).cpu().numpy()
         predicted_q = latest["predicted"].cpu().numpy()[readable_q]
@@ -40,7 +47,47 @@ def collect_report_data(monitor: Monitor, sample_views: Sequence[Tensor], traini
         found |= {"queries": len(labels_q), "commonest_share": 100 * np.bincount(labels_q).max() / len(labels_q)}
         if latest["classifier"]:
             found["confusion"] = confusion_table(predicted_q, labels_q, monitor.queries.classes)
+            found["recalls"] = latest.get("recalls", {})
+            found["mistakes"] = [_mistake(monitor, *pair) for pair in latest.get("mistakes", {}).items()]
     return found
+
+
+def _mistake(monitor: Monitor, query: int, confidence: float) -> dict[str, Any]:
+    queries = monitor.queries
+    image_hw3 = preview(monitor, queries, query, LARGE_THUMBNAIL)
+    return {
+        "name": queries.name(query),
+        "label": queries.classes[queries.labels[query]],
+        "predicted": queries.classes[monitor.latest["predicted"][query]],
+        "confidence": confidence,
+        "image": None if image_hw3 is None else whole_thumbnail(image_hw3),
+    }
+
+
+def _overlays(monitor: MaskMonitor) -> dict[str, Any]:
+    """Some held-out images, with their true masks and their predicted ones laid over them."""
+    legend = monitor.legend
+    colours_c3 = np.zeros((VOID + 1, 3), np.uint8)  # void stays black
+    for number, code in enumerate(legend.codes):
+        own = ImageColor.getrgb(f"hsl({(210 + 137.5 * number) % 360:.0f}, 90%, {(50, 65, 35)[number // 4 % 3]}%)")
+        colours_c3[number] = colour_of(code) if legend.is_coloured else own
+    rows: dict[str, list[str]] = {"image": [], "mask": [], "predicted": []}
+    for query, masks_2hw in monitor.latest.get("masks", {}).items():
+        if (image_hw3 := preview(monitor, monitor.queries, query, LARGE_THUMBNAIL)) is None:
+            continue
+        image = Image.fromarray(image_hw3).resize(masks_2hw.shape[:0:-1])
+        tinted = [Image.blend(image, Image.fromarray(colours_c3[mask_hw]), 0.45) for mask_hw in masks_2hw.numpy()]
+        for row, picture in zip(rows.values(), [image, *tinted]):
+            row.append(whole_thumbnail(np.asarray(picture)))
+    colours = {name: "#" + bytes(colour).hex() for name, colour in zip(legend.names, colours_c3)}
+    return {"queries": monitor.latest.get("images"), "overlays": rows if rows["image"] else {}, "colours": colours}
+
+
+def preview(monitor: Scorer, source: Source, index: int, side: int) -> np.ndarray | None:
+    try:
+        return to_preview(monitor.evaluator.pixel_format.convert(source.read(index, side)))
+    except Unreadable:
+        return None
 
 
 def picture_rows(batches: Mapping[str, Tensor]) -> dict[str, list[str]]:
@@ -49,9 +96,9 @@ def picture_rows(batches: Mapping[str, Tensor]) -> dict[str, list[str]]:
 
 
 @torch.no_grad()
-def patch_feature_rows(monitor: Monitor, encoder: Any) -> dict[str, list[str]]:
+def patch_feature_rows(monitor: Scorer, encoder: Any) -> dict[str, list[str]]:
     """For a ViT: some images, and the three main components of their last patch tokens as red, green and blue."""
-    if encoder.description.family != "vit":
+    if encoder.description.family != "vit" or not isinstance(monitor, Monitor):
         return {}
     evaluator = monitor.evaluator
     _, images = sample_images(monitor.bank, evaluator.pixel_format, PATCH_IMAGES, 0, evaluator.transform)
@@ -71,10 +118,8 @@ def patch_feature_rows(monitor: Monitor, encoder: Any) -> dict[str, list[str]]:
 
 def _neighbour_row(monitor: Monitor, query: int) -> dict[str, Any]:
     def picture(source: Source, index: int) -> dict[str, str | None]:
-        try:
-            image = thumbnail(to_preview(monitor.evaluator.pixel_format.convert(source.read(index, THUMBNAIL))))
-        except Unreadable:
-            image = None
+        image_hw3 = preview(monitor, source, index, THUMBNAIL)
+        image = None if image_hw3 is None else thumbnail(image_hw3)
         label = source.classes[source.labels[index]] if monitor.labelled else None
         return {"name": source.name(index), "label": label, "image": image}
 
@@ -90,8 +135,19 @@ def _neighbour_row(monitor: Monitor, query: int) -> dict[str, Any]:
 def thumbnail(image_hw3: np.ndarray) -> str:
     """A small square picture in base64. Tiny images keep their own pixels, and the browser enlarges them."""
     side = min(THUMBNAIL, *image_hw3.shape[:2])
+    return _as_base64(ImageOps.fit(Image.fromarray(image_hw3), (side, side)))
+
+
+def whole_thumbnail(image_hw3: np.ndarray) -> str:
+    """A larger one in the image's own proportions, for where a label is to be judged."""
+    image = Image.fromarray(image_hw3)
+    image.thumbnail((LARGE_THUMBNAIL, LARGE_THUMBNAIL))
+    return _as_base64(image)
+
+
+def _as_base64(image: Image.Image) -> str:
     buffer = io.BytesIO()
-    ImageOps.fit(Image.fromarray(image_hw3), (side, side)).save(buffer, "JPEG", quality=90, subsampling=0)
+    image.save(buffer, "JPEG", quality=90, subsampling=0)
     return base64.b64encode(buffer.getvalue()).decode()
 
 

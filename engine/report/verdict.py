@@ -2,7 +2,6 @@
 
 import statistics
 
-from diptych.engine.evaluation.scores import accuracy_margin
 from diptych.engine.report.baselines import (
     PIXELS,
     START,
@@ -11,10 +10,12 @@ from diptych.engine.report.baselines import (
     find_baselines,
     hardest,
     latest_score,
+    too_few_labels,
 )
 from diptych.engine.report.comparison import Verdict, is_download
 from diptych.engine.report.health import STUCK_STEPS, best_row, collapse_reason
 from diptych.engine.report.history import Row, RunHistory, column
+from diptych.engine.report.supervised import judge_classifier, judge_segmenter
 from diptych.engine.run.checkpoint import BEST_ENCODER
 
 # Rules of thumb. Adapting trained weights takes fewer images than learning from nothing.
@@ -24,7 +25,7 @@ WAITING = 0.5  # share of the time spent waiting for the loader
 
 def judge(run: RunHistory) -> Verdict:
     last = run.scores[-1] if run.scores else {}
-    scored = last.get("step", 0) > 0
+    scored = last.get("step", 0) > 0 and (not run.is_classifier or "val_top1" in last)
     baselines = find_baselines(run, last)
     outcomes = {name: baseline.outcome for name, baseline in baselines.items()}
     improved = outcomes.get(START) == "better" and outcomes.get(PIXELS) != "worse"
@@ -37,6 +38,8 @@ def judge(run: RunHistory) -> Verdict:
             f"Too early to tell: the run stopped at step {run.step}, before its trained weights were scored.",
             advice=["Run the same command again to continue from the checkpoint."],
         )
+    elif run.is_segmenter:
+        verdict = judge_segmenter(run, last)
     elif latest_score(last) is None:
         verdict = _unlabelled(run)
     elif START not in baselines and outcomes.get(PIXELS) != "worse":
@@ -44,7 +47,7 @@ def judge(run: RunHistory) -> Verdict:
         headline = f"The accuracy is {score:.1f}%, but the starting weights were not scored on the same images."
         verdict = Verdict("cannot tell", headline, advice=["Run compare on these weights and the starting ones."])
     else:
-        verdict = _classifier(run, last, baselines) if run.is_classifier else _pretrained(run, last, baselines)
+        verdict = judge_classifier(run, last, baselines) if run.is_classifier else _pretrained(run, last, baselines)
     verdict.findings += [_describe(baseline) for baseline in baselines.values()]
     if reason and improved:
         verdict.findings.append(f"Although the score rose, there is a sign of collapse: {reason}.")
@@ -52,7 +55,7 @@ def judge(run: RunHistory) -> Verdict:
     _prefer_the_start(verdict, run, outcomes.get(START))
     _point_to_the_best(verdict, run, last)
     _add_caveats(verdict, run, last)
-    if scored and verdict.kind != "collapsed":
+    if scored and verdict.kind != "collapsed" and not run.is_segmenter:
         verdict.commands = compare_command(run)
     return verdict
 
@@ -81,21 +84,9 @@ def _collapsed(run: RunHistory, reason: str, baselines: dict[str, Baseline]) -> 
 def _describe(baseline: Baseline) -> str:
     relation = "Too close to tell from" if baseline.outcome == "too few labels" else f"{baseline.outcome} than"
     return (
-        f"{relation.capitalize()} {baseline.name}, which score {baseline.score:.1f}% by kNN on the same images "
+        f"{relation.capitalize()} {baseline.name}, which score {baseline.score:.1f}% {baseline.how} on the same images "
         f"({baseline.gain:+.1f} ± {baseline.margin:.1f} points)."
     )
-
-
-def _too_few_labels(baseline: Baseline, figures: str) -> Verdict:
-    """`figures` are the scores in words."""
-    headline = f"Too few labels to tell this run from {baseline.name}: {figures}."
-    if baseline.images_needed:
-        headline += f" About {baseline.images_needed:,} scored images would do; there are {baseline.images:,}."
-    advice = (
-        "If you have more labelled images than were scored, run compare, as below, or raise --eval_images in the next "
-        "run. If not, label more."
-    )
-    return Verdict("too few labels", headline, advice=[advice])
 
 
 def _pretrained(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> Verdict:
@@ -104,7 +95,7 @@ def _pretrained(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> V
     shown = list(baselines.values()) if deciding.outcome == "better" else [deciding]
     figures = f"kNN accuracy is {now:.1f}%, against {' and '.join(baseline.figures for baseline in shown)}"
     if deciding.outcome == "too few labels":
-        return _too_few_labels(deciding, figures)
+        return too_few_labels(deciding, figures)
     names = " and ".join(baseline.name for baseline in shown)
     verdict = Verdict(deciding.outcome, f"{deciding.outcome.capitalize()} than {names}: {figures}.")
     if deciding.outcome == "better":
@@ -117,33 +108,6 @@ def _pretrained(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> V
         verdict.advice.append("Check in the sample views that what tells your classes apart survives them.")
     else:
         verdict.advice.append("Finetune the starting weights, or try again with a lower --base_lr.")
-    return verdict
-
-
-def _classifier(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> Verdict:
-    top1 = last["val_top1"]
-    spread = accuracy_margin(top1, run.queries) if run.queries else 0.0
-    score = f"{top1:.1f}% ± {spread:.1f} of {run.queries:,}" if run.queries else f"{top1:.1f}% of the"
-    labels = f"classifier labels {score} held-out images correctly"
-    deciding = hardest(baselines)
-    if deciding.outcome == "better":
-        verdict = Verdict("better", f"The {labels}.")
-    elif deciding.outcome == "too few labels":
-        verdict = _too_few_labels(deciding, f"the {labels}")
-    else:
-        verdict = Verdict(deciding.outcome, f"{deciding.outcome.capitalize()} than {deciding.name}: the {labels}.")
-        verdict.advice.append("Train for longer or at another --base_lr, or keep the starting weights and use linear.")
-    verdict.findings.append(f"With every class counted alike, the accuracy is {last['val_balanced']:.1f}%.")
-    if run.commonest_share is not None and top1 - spread <= run.commonest_share:
-        verdict.kind = "no better" if verdict.kind == "better" else verdict.kind
-        verdict.findings.append(f"Always guessing the commonest class would score {run.commonest_share:.1f}%.")
-    best = max(run.scores, key=lambda row: row.get("val_top1", 0))
-    if best["val_top1"] > top1:
-        verdict.findings.append(
-            f"The best score was {best['val_top1']:.1f}%, at step {best['step']}. It was picked on these same images, "
-            "so it is a little optimistic."
-        )
-    verdict.advice.append("Label new images: predict --init_weight with this folder.")
     return verdict
 
 
@@ -176,7 +140,8 @@ def _add_shortages(verdict: Verdict, run: RunHistory, scored: bool) -> None:
     """Too few images or too slow a loader. It leads the verdict where nothing else explains a lack of progress."""
     shortages = []
     enough = FEW_IMAGES_FROM_RANDOM if run.from_random else FEW_IMAGES_FROM_TRAINED
-    if not run.is_classifier and run.images is not None and run.images < enough:
+    is_pretraining = not (run.is_classifier or run.is_segmenter)
+    if is_pretraining and run.images is not None and run.images < enough:
         shortages.append(f"{run.images:,} images are few for pretraining, which seldom gains with under {enough:,}")
         public = ", or start from public weights (--init_weight timm:resnet18)" if run.from_random else ""
         verdict.advice.insert(0, f"Add images, which need no labels{public}.")
@@ -187,7 +152,7 @@ def _add_shortages(verdict: Verdict, run: RunHistory, scored: bool) -> None:
     if not shortages:
         return
     sentence = ", and ".join(shortages)
-    if scored and not run.is_classifier and verdict.kind in ("no better", "cannot tell"):
+    if scored and is_pretraining and verdict.kind in ("no better", "cannot tell"):
         verdict.findings.insert(0, verdict.headline)
         verdict.kind, verdict.headline = "starved of data", f"Starved of data: {sentence}."
     else:
@@ -196,6 +161,8 @@ def _add_shortages(verdict: Verdict, run: RunHistory, scored: bool) -> None:
 
 def _prefer_the_start(verdict: Verdict, run: RunHistory, outcome: str | None) -> None:
     """Trained weights that the run did not beat are the ones to use, and the headline says so."""
+    if run.is_segmenter or run.has_linear_start:  # the first makes something new, and the second keeps its start
+        return
     if run.from_random or outcome == "better" or (outcome is None and verdict.kind != "collapsed"):
         return
     start = run.settings["init_weight"]

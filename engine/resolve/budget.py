@@ -22,14 +22,14 @@ def steps_within_budget(settings: Settings, task: Task, source: Source, started:
     budget = 60 * minutes
     seconds = _time_step(settings, task, source, patience=min(0.08 * budget, max(4.0, 0.02 * budget), 30.0))
     left = max(budget - (time.monotonic() - started) - CLOSING_SECONDS, budget / 2)
-    steps = max(1, int(TRAINING_SHARE * left / seconds))
+    steps = max(1, int(TRAINING_SHARE * left / seconds / task.trainings))
     return dist.broadcast_object((steps, f"what fits into {minutes:g} minutes at {seconds:.3f} s a step"))
 
 
 def _time_step(settings: Settings, task: Task, source: Source, patience: float) -> float:
     method = build.build_method(settings, task, build.build_encoder(settings, task), source.classes)
     stepper = build.build_stepper(settings, method, len(source))
-    feed = build.build_feed(settings)
+    feed = build.build_feed(settings, task)
     times: list[float] = []
     with contextlib.closing(build.build_loader(settings, task, source)) as loader:
         batches = iter(loader)

@@ -17,6 +17,7 @@ class Draft:
     def __init__(self, values: Values, reasons: Mapping[str, str] | None = None) -> None:
         self.values = {name: value for name, value in values.items() if value is not None}
         self.reasons = dict(reasons or {})
+        self.rate_share = 1.0  # of the usual learning rate, if that is left to the rules
 
     def __getitem__(self, name: str) -> Any:
         return self.values.get(name, FLAGS[name].default)

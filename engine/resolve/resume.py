@@ -22,7 +22,7 @@ LAUNCH_ONLY = (
     "dataloader_workers", "timeout", "profile", "tb_lg_dir", "overwrite",
 )  # fmt: skip
 # What a checkpoint means if it is older than a flag, where that is not the flag's default.
-OLDER_RUNS = {"features": "last", "layout_rules": 1}
+OLDER_RUNS = {"features": "last", "layout_rules": 1, "folds": 0}
 
 
 def find_checkpoint(folder: RunFolder, asked: Asked) -> Checkpoint | None:
@@ -49,7 +49,8 @@ def resumed_settings(checkpoint: Checkpoint, asked: Asked) -> Settings:
     """The stored settings, with this launch's values for the flags that may change."""
     if checkpoint.classes and "method" not in asked:
         raise UserError(
-            "This checkpoint is of a finetuning run. Continue it with `finetune`, or use another --exp_dir."
+            f"This checkpoint is of a run with labels. Continue it with `{checkpoint.args['method']}`, or use another "
+            "--exp_dir."
         )
     if found := _contradictions(checkpoint, asked):
         further = ", with this run as --init_weight to train it further" if found.keys() & set(LENGTHS) else ""
@@ -71,12 +72,6 @@ def resumed_settings(checkpoint: Checkpoint, asked: Asked) -> Settings:
 
 
 def check_data(checkpoint: Checkpoint, source: Source) -> None:
-    if checkpoint.classes and checkpoint.classes != source.classes:
-        differing = sorted(set(checkpoint.classes) ^ set(source.classes))
-        raise UserError(
-            f"The classes differ from the checkpoint's ({', '.join(differing[:5]) or 'in their order'}). "
-            "Restore them, or finetune into a new --exp_dir."
-        )
     if changes := dist.on_master(lambda: describe_changes(checkpoint.data, source)):
         log.warning(f"The files have changed since the checkpoint: {changes}. The run goes on, on its schedule.")
 

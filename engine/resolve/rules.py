@@ -15,7 +15,7 @@ from diptych.engine.resolve.checks import check_settings
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, measure_images, resolve_backbone, resolve_inputs
 from diptych.engine.resolve.views import choose_views_by_appearance, resolve_views
-from diptych.engine.training.tasks import Task
+from diptych.engine.training.tasks import Given, Task
 from diptych.engine.weights import Weights, apply_settings
 from diptych.models.methods.base import Method, RunSize
 from diptych.utils import hardware
@@ -57,7 +57,9 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
         continuing.choose_what_learns(draft, method, weights)
     if uses_recipe or continues:
         choose_views_by_appearance(draft, stats, source)
-    task.begin(draft, source)
+    if "crop_share" not in flags:  # a download's suits its own training views, and not these
+        draft.replace("crop_share", 1.0)
+    task.begin(draft, source, Given(flags, weights, stats))
     has_budget = "budget_minutes" in draft and "max_steps" not in draft
 
     def complete(draft: Draft, timed: bool = False) -> Draft:
@@ -141,7 +143,7 @@ def _resolve_optimizer(draft: Draft) -> None:
         rate /= 4  # as transformers and ConvNeXts are trained
     batch = draft["bs"]
     base_lr = rate * (batch / 64) ** power * 256 / batch
-    draft.choose("base_lr", float(f"{base_lr:.3g}"), f"for {draft['opt']} at this batch")
+    draft.choose("base_lr", float(f"{base_lr * draft.rate_share:.3g}"), f"for {draft['opt']} at this batch")
     draft.choose("wd", decay, "likewise")
 
 

@@ -28,10 +28,12 @@ class SavedModel:
 
     args: dict[str, Any]  # the resolved settings, flattened
     module: dict[str, torch.Tensor]
-    classes: list[str] | None  # None unless it is a classifier
+    classes: list[str] | None  # None unless it is a classifier or a segmenter
     step: int = 0
     epoch: int = 0
     performance_desc: str = ""  # the latest scores, as text
+    # A classifier's `temperature`, which divides its logits, and its `reference` for distances; a segmenter's `legend`.
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         derived = {"arch": self.args["model"], "input_size": self.args["input_size"], "is_pretrain": not self.classes}

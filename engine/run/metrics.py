@@ -39,7 +39,7 @@ def is_training_row(row: Row) -> bool:
 
 
 def is_score_row(row: Row) -> bool:
-    return "effective_rank" in row
+    return "effective_rank" in row or "val_miou" in row
 
 
 def rewind(folder: Path, step: int, scores: Sequence[Row]) -> None:

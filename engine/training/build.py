@@ -1,6 +1,8 @@
 """From resolved settings to the parts of a run."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,10 +14,8 @@ from diptych.configs.settings import Settings
 from diptych.data.feed import Feed
 from diptych.data.loader import Loader, make_loader
 from diptych.data.sources.source import Source
-from diptych.data.views.maker import ViewMaker
 from diptych.engine.resolve.inputs import pixel_format
 from diptych.engine.training.step import Stepper
-from diptych.engine.training.tasks import Task
 from diptych.models.backbones.blocks import train_last_blocks
 from diptych.models.backbones.encoders import get_encoder, probe_width, seed_weights
 from diptych.models.backbones.resnet_start import apply_start
@@ -23,6 +23,9 @@ from diptych.models.layers.norms import freeze_batch_norms, group_batch_norms
 from diptych.models.methods.base import Method
 from diptych.utils import hardware
 from diptych.utils.optim.schedules import Schedule
+
+if TYPE_CHECKING:
+    from diptych.engine.training.tasks import Task
 
 
 def build_encoder(settings: Settings, task: Task) -> nn.Module:
@@ -36,7 +39,7 @@ def build_encoder(settings: Settings, task: Task) -> nn.Module:
     )
     apply_start(encoder, layers.resnet_start)
     if settings.views.small_views:
-        small_size, _ = _view_maker(settings).crops[-1]
+        small_size, _ = task.view_maker(settings).crops[-1]
         probe_width(encoder, name, inputs.channels, small_size, "--small_size")
     if settings.compute.grad_checkpoint and not task.model_class.recomputes_encoder:
         try:
@@ -76,9 +79,9 @@ def build_stepper(settings: Settings, method: Method, images: int) -> Stepper:
     return Stepper(method, schedule, settings.optimizer, settings.compute, settings.run.seed)
 
 
-def build_feed(settings: Settings) -> Feed:
+def build_feed(settings: Settings, task: Task) -> Feed:
     dtype = hardware.weight_dtype(settings.compute.precision)
-    return Feed(_view_maker(settings), settings.inputs.mean, settings.inputs.std, dtype)
+    return Feed(task.view_maker(settings), settings.inputs.mean, settings.inputs.std, dtype)
 
 
 def build_loader(settings: Settings, task: Task, source: Source, step: int = 0) -> Loader:
@@ -87,7 +90,7 @@ def build_loader(settings: Settings, task: Task, source: Source, step: int = 0) 
     return make_loader(
         task.with_targets(source),
         pixel_format(settings.inputs),
-        _view_maker(settings),
+        task.view_maker(settings),
         batch_size=settings.schedule.bs,
         train=True,
         seed=settings.run.seed,
@@ -95,7 +98,3 @@ def build_loader(settings: Settings, task: Task, source: Source, step: int = 0) 
         workers=hardware.fit_workers(dist.get_device()) if workers is None else workers,
         stream=settings.data.stream,
     )
-
-
-def _view_maker(settings: Settings) -> ViewMaker:
-    return ViewMaker.from_settings(settings.views, settings.inputs.input_size)

@@ -10,7 +10,7 @@ from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
 from diptych.data.feed import Feed
 from diptych.data.loader import Batch, Loader
-from diptych.engine.evaluation.monitor import Monitor
+from diptych.engine.evaluation.scorer import Scorer
 from diptych.engine.run.checkpoint import Checkpoint
 from diptych.engine.training.news import News, share_news
 from diptych.engine.training.run_logger import RunLogger
@@ -29,7 +29,7 @@ class Trainer:
     """Steps count from 1, and step 0 is the starting weights. All ranks stop, score and save together."""
 
     def __init__(
-        self, settings: Settings, feed: Feed, stepper: Stepper, monitor: Monitor, logger: RunLogger, saver: Saver
+        self, settings: Settings, feed: Feed, stepper: Stepper, monitor: Scorer, logger: RunLogger, saver: Saver
     ) -> None:
         self.feed = feed  # moves a batch to the device and normalises it
         self.stepper = stepper  # takes one optimizer step
@@ -114,7 +114,7 @@ class Trainer:
         self.logger.flush()
         modules = self.stepper.method.export_modules()
         with self.logger.timing("scoring"), self.stop.interrupting(modules["encoder"]):
-            scores = self.monitor.score_run(modules, self.step)
+            scores = self.monitor.score_run(modules, self.step, self.stop.check)
         self.logger.log_scores(self.step, scores)
         self.saver.after_scoring(self.step)
 

@@ -34,7 +34,7 @@ log = logging.getLogger("diptych")
 T = TypeVar("T")
 
 WAITING_SHARE, WAITING_SECONDS = 0.3, 5.0  # a run that waits this much of its time, and this long, says so
-SHOWN_SCORES = ("val_top1", "knn_top1", "raw_pixel_knn_top1", "effective_rank")
+SHOWN_SCORES = ("val_miou", "val_top1", "val_balanced", "knn_top1", "raw_pixel_knn_top1", "effective_rank")
 
 
 class RunLogger:
@@ -171,7 +171,9 @@ class RunLogger:
         self.board.set_step(step)
         self.board.update("eval", per_step=False, **scores)
         log.info(self.describe_scores())
-        if "val_top1" not in row:  # a classifier of two classes may rightly squeeze its features onto a line
+        if not any(
+            "val_top1" in each for each in self.scores
+        ):  # a classifier of two classes may rightly squeeze its features onto a line
             self._warn_of_collapse(row)
             if self.from_trained and (warning := below_start_warning(self.scores)):
                 log.warning(warning)

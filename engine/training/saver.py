@@ -13,7 +13,7 @@ from diptych.configs.sections import SavingSettings
 from diptych.configs.settings import Asked, Settings
 from diptych.data.sources.fingerprint import fingerprint
 from diptych.data.sources.source import Splits
-from diptych.engine.evaluation.monitor import Monitor
+from diptych.engine.evaluation.scorer import Scorer
 from diptych.engine.report import page, report_data
 from diptych.engine.report.health import best_row
 from diptych.engine.report.pictures import collect_report_data, patch_feature_rows, picture_rows
@@ -54,12 +54,13 @@ class Saver:
         task: Task,
         splits: Splits,
         stepper: Stepper,
-        monitor: Monitor,
+        monitor: Scorer,
         logger: RunLogger,
     ) -> None:
         self.folder = folder
         self.intervals = settings.saving
         self.best_by = task.best_by
+        self.first_candidate = 0 if task.fits_its_head and not monitor.starts_untrained else 1  # step, for best.pth
         self.stepper = stepper
         self.monitor = monitor
         self.logger = logger
@@ -67,7 +68,8 @@ class Saver:
         # What a checkpoint says about the run.
         self.args = settings.flatten()  # every resolved setting
         self.given = asked.flatten()  # the flags of the first launch
-        self.classes = list(splits.train.classes) if task.best_by else None
+        self.classes = task.classes(splits.train)
+        self.extras = task.extras()
         self.fingerprint = dist.on_master(lambda: fingerprint(splits.train))
         # When to save next.
         self.saved_step: int | None = None  # None while the folder's checkpoint lacks something
@@ -103,10 +105,11 @@ class Saver:
 
     def after_scoring(self, step: int) -> None:
         self.saved_step = None  # the checkpoint lacks this score
-        if not step:
+        if step < self.first_candidate:
             return
         if self.best_by:
-            *earlier, latest = (row.get(self.best_by, -1.0) for row in self.logger.scores if row["step"])
+            rows = [row for row in self.logger.scores if row["step"] >= self.first_candidate]
+            *earlier, latest = (row.get(self.best_by, -1.0) for row in rows)
             if latest > max(earlier, default=-1.0):
                 self._save_model(step, "best.pth")
         elif not self.monitor.starts_untrained and best_row(self.logger.scores)["step"] == step:
@@ -164,6 +167,7 @@ class Saver:
         checkpoint = Checkpoint(
             **self._metadata(step),
             module=self.stepper.method.state_dict(),
+            extras=self.extras,
             given=self.given,
             optimizer=self.stepper.optimizer.state_dict(),
             scaler=self.stepper.scaler.state_dict(),
@@ -186,7 +190,9 @@ class Saver:
             self.skipped.write()
 
     def _save_model(self, step: int, name: str) -> None:
-        saved = SavedModel(**self._metadata(step), module=merged(self.stepper.method.export_modules().state_dict()))
+        module = merged(self.stepper.method.export_modules().state_dict())
+        scored = self.monitor.latest.get("extras", {}) if self.monitor.latest.get("step") == step else {}
+        saved = SavedModel(**self._metadata(step), module=module, extras=self.extras | scored)
         self.folder.write(lambda: save_checkpoint(saved.to_dict(), self.folder.path / name))
 
     def _metadata(self, step: int) -> dict[str, Any]:

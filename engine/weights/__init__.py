@@ -4,7 +4,7 @@ from diptych.engine.weights.base import DownloadFailed, Weights
 from diptych.engine.weights.joined_file import single_network
 from diptych.engine.weights.loading import initialize_weight, load_backbone
 from diptych.engine.weights.reading import read_weights
-from diptych.engine.weights.settings import apply_settings
+from diptych.engine.weights.settings import apply_settings, seeing_whole_images
 
 __all__ = [
     "DownloadFailed",
@@ -13,5 +13,6 @@ __all__ = [
     "initialize_weight",
     "load_backbone",
     "read_weights",
+    "seeing_whole_images",
     "single_network",
 ]

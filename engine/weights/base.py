@@ -13,7 +13,8 @@ from diptych.configs.settings import convert
 from diptych.models.backbones.encoders import skeleton
 from diptych.models.weights.folding import State
 
-SETTINGS = ("model", "stem", "features", "channels", "input_size", "mean", "std", "pixel_range")
+READING_SETTINGS = ("pixel_range", "resize", "crop_share")  # about the images, and no concern of any one network
+SETTINGS = ("model", "stem", "features", "channels", "input_size", "mean", "std", *READING_SETTINGS)
 
 
 class DownloadFailed(UserError):
@@ -28,11 +29,12 @@ class Weights:
     module: State | None = None  # the method's whole state, if W is ours or SparK's
     method: str | None = None
     classes: list[str] | None = None
-    head: State | None = None  # a classifier's Linear
+    head: State | None = None  # a classifier's Linear, which gives calibrated logits, or a segmenter's decoder
+    extras: dict[str, Any] = field(default_factory=dict)  # see SavedModel
     standardized: bool = False  # the backbone was trained with weight standardization, and is not folded
     inferred: bool = False  # `model` comes from shapes, which other architectures may share
     checkpoint: State | None = None  # all tensors of another trainer's file, in which --model may mean another network
-    joined: "Joined | None" = None  # the encoder that `auto` made; the fields above are then its best single network's
+    joined: "Joined | None" = None  # the encoder that `auto` made; the backbone is then its best single network
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ log = logging.getLogger("diptych")
 def read_own_checkpoint(path: Path, saved: SavedModel) -> Weights:
     settings = known_settings(saved.args)
     backbone = layouts.under(layouts.SPARK_PREFIX, saved.module) or layouts.under("encoder.", saved.module)
+    head = layouts.under("head.", saved.module) if saved.classes else None
+    if head and "temperature" in saved.extras:
+        head = {key: value / saved.extras["temperature"] for key, value in head.items()}
     return Weights(
         str(path),
         settings,
@@ -27,7 +30,8 @@ def read_own_checkpoint(path: Path, saved: SavedModel) -> Weights:
         module=saved.module,
         method=saved.args.get("method"),
         classes=saved.classes,
-        head=layouts.under("head.", saved.module) if saved.classes else None,
+        head=head,
+        extras=saved.extras,
         standardized=parse_name(settings["model"]).standardized,
     )
 

@@ -16,6 +16,7 @@ from diptych.models.backbones.options import with_options
 from diptych.models.weights import layouts
 
 TIMM_FOLDER_VERSION = 1
+RESIZE_OF_CROP_MODE = {"center": "crop", "squash": "squash", "border": "pad"}
 
 
 def download_timm(name: str) -> Weights:
@@ -72,4 +73,8 @@ def _model_name(config: dict[str, Any]) -> str:
 def _timm_settings(architecture: str, card: dict[str, Any]) -> dict[str, Any]:
     channels, *size = card["input_size"]
     values = {"model": architecture, "stem": "standard", "channels": channels, "input_size": size}
+    if card.get("crop_mode") in RESIZE_OF_CROP_MODE:
+        values["resize"] = RESIZE_OF_CROP_MODE[card["crop_mode"]]
+    if (card.get("crop_pct") or 1) < 1:
+        values["crop_share"] = card["crop_pct"]
     return known_settings(values | {"mean": card["mean"], "std": card["std"]})

@@ -60,6 +60,7 @@ def _read(origin: str, find: Find) -> Weights:
         settings = {"model": model, "stem": "standard", "channels": channels}
         settings["input_size"] = _input_size(processor, config)
         settings |= _normalisation(origin, processor, kind, channels)
+        settings |= _resizing(processor)
         notes = dict(config.get("diptych", {}))
         check_version(Path(origin), notes.get("format_version", 0), FOLDER_VERSION)
     except Unsupported as reason:
@@ -99,6 +100,18 @@ def _input_size(processor: dict[str, Any], config: dict[str, Any]) -> Any:
     if isinstance(size, dict):
         return size.get("shortest_edge") or [size["height"], size["width"]]
     return size
+
+
+def _resizing(processor: dict[str, Any]) -> dict[str, Any]:
+    """`resize` and `crop_share`, where the processor states them."""
+    size, crop = processor.get("size"), processor.get("crop_size")
+    if processor.get("crop_pct"):
+        return {"resize": "crop", "crop_share": min(1, processor["crop_pct"])}
+    if size and crop and processor.get("do_center_crop", True):
+        resized, kept = (min(sides.values()) if isinstance(sides, dict) else sides for sides in (size, crop))
+        return {"resize": "crop", "crop_share": min(1, kept / resized)}
+    keeps_the_shape = isinstance(size, dict) and "shortest_edge" in size
+    return {"resize": "squash"} if size and not keeps_the_shape else {}
 
 
 def _normalisation(origin: str, processor: dict[str, Any], kind: str, channels: int) -> dict[str, list[float]]:

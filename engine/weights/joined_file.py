@@ -19,8 +19,11 @@ FORMAT_VERSION = 1
 _PART_KEYS = ("mean", "scale", "repeats", "adds_last")
 
 
-def write_joined(path: Path, joined: Joined, best_single: Weights) -> None:
-    """If the best single network is also a part, its tensors are stored once."""
+def write_joined(path: Path, joined: Joined, best_single: Weights, classifier: dict[str, Any] | None = None) -> None:
+    """If the best single network is also a part, its tensors are stored once.
+
+    `classifier` has the `classes`, `head` and `extras` of one that reads the joined features.
+    """
     content = {
         "format_version": FORMAT_VERSION,
         "inputs": to_plain(vars(joined.inputs)),
@@ -29,6 +32,7 @@ def write_joined(path: Path, joined: Joined, best_single: Weights) -> None:
             for part in joined.parts
         ],
         "best_single": _to_dict(best_single),
+        "classifier": classifier or {},
     }
     with atomic_write(path) as file:
         torch.save(content, file)
@@ -44,7 +48,7 @@ def read_joined(path: Path, content: dict[str, Any]) -> Weights:
         Part(_from_dict(path, part["network"]), **{key: part[key] for key in _PART_KEYS}) for part in content["parts"]
     ]
     joined = Joined(fill(InputSettings, known_settings(content["inputs"])), parts)
-    return dataclasses.replace(_from_dict(path, content["best_single"]), joined=joined)
+    return dataclasses.replace(_from_dict(path, content["best_single"]), joined=joined, **content.get("classifier", {}))
 
 
 def single_network(weights: Weights, why: str) -> Weights:
@@ -52,7 +56,7 @@ def single_network(weights: Weights, why: str) -> Weights:
     if weights.joined is None:
         return weights
     log.info(f"Taking the best single network, {weights.origin}, since {why}.")
-    return dataclasses.replace(weights, joined=None)
+    return dataclasses.replace(weights, joined=None, classes=None, head=None, extras={})
 
 
 def _to_dict(weights: Weights) -> dict[str, Any]:

@@ -34,6 +34,13 @@ def apply_settings(values: Mapping[str, Any], weights: Weights) -> dict[str, Any
     return settings
 
 
+def seeing_whole_images(values: Mapping[str, Any], weights: Weights) -> dict[str, Any]:
+    """The flags for a new classifier. Unless the user asks for a crop, it gets none."""
+    if "crop_share" in values:
+        return {"resize": "crop", **values}
+    return {"resize": "pad" if weights.settings.get("resize") == "pad" else "squash", **values}
+
+
 def _check_architecture(settings: dict[str, Any], weights: Weights) -> None:
     model, stem, known = settings.get("model"), settings.get("stem"), weights.settings
     if model is None:

@@ -117,3 +117,24 @@ def test_evaluation_crops_the_centre_and_leaves_the_right_size_alone():
     np.testing.assert_array_equal(EvalTransform((48, 96))([image])[0][0], image)
     expected = T.Compose([T.Resize(20), T.CenterCrop(20)])(Image.fromarray(image))
     assert np.abs(EvalTransform((20, 20))([image])[0][0] - np.asarray(expected, float)).mean() < 2.5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_squash_is_pillows_filter_and_pad_keeps_the_proportions(seed):
+    rng = np.random.default_rng(seed)
+    image = rng.integers(1, 256, (*rng.integers(5, 300, 2), 1), dtype=np.uint8)
+    expected = Image.fromarray(image[..., 0] / np.float32(255)).resize((24, 16), Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(EvalTransform((16, 24), "squash")([image])[0][0, ..., 0], expected, atol=1e-4)
+    filled = EvalTransform((64, 64), "pad")([image])[0][0, ..., 0] > 0
+    sides = np.array([filled.any(1).sum(), filled.any(0).sum()])
+    assert np.abs(sides - 64 * np.array(image.shape[:2]) / max(image.shape)).max() <= 0.5
+
+
+@pytest.mark.parametrize("mode", ["squash", "pad"])
+def test_a_training_view_of_the_whole_area_keeps_both_ends_of_a_long_image(mode):
+    image = np.zeros((20, 400, 3), np.uint8)
+    image[:, :4] = image[:, -4:] = 255
+    maker = ViewMaker.from_config(Asked({"views": "crop", "crop": (1, 1), "large_views": 1}), (32, 32))
+    maker.mode = mode
+    [views] = maker([image] * 200, np.arange(200), 0, 0)
+    assert (views[:, :, [0, -1]].max(1) > 30).all()

@@ -9,7 +9,7 @@ from PIL import Image
 from test_weights import make_run
 
 import diptych
-from conftest import make_images
+from conftest import make_images, make_masked
 from diptych.configs.commands import COMMANDS
 from diptych.engine.auto import plan, runs
 
@@ -20,10 +20,15 @@ CALLS = {
     "pretrain": [{"data_path": "DATA", "exp_dir": "OUT/run", **TRAINING, "max_steps": 5, "profile": True}],
     "finetune": [{"data_path": "DATA", "exp_dir": "OUT/run", **TRAINING, "snapshot_every": 1}],
     "knn": [{"data_path": "DATA", "init_weight": "W", "exp_dir": "OUT/scores"}],
-    "linear": [{"data_path": "DATA", "init_weight": "W", "exp_dir": "OUT/scores"}],
+    "linear": [{"data_path": "DATA", "init_weight": "W", "exp_dir": "OUT/scores", "out": "OUT/head.pth"}],
+    "segment": [{"data_path": "MASKED", "exp_dir": "OUT/run", **TRAINING}],
+    "select": [{"data_path": "DATA", "init_weight": "W", "count": 2, "out": "OUT/next.csv"}],
     "compare": [{"data_path": "DATA", "init_weight": "W", "out": "OUT/page.html"}],
     "embed": [{"data_path": "DATA", "init_weight": "W", "out": "OUT/features.npz", "exp_dir": "OUT/scores"}],
-    "predict": [{"data_path": "DATA", "init_weight": "W", "out": "OUT/labels.csv", "exp_dir": "OUT/scores"}],
+    "predict": [
+        {"data_path": "DATA", "init_weight": "W", "out": "OUT/labels.csv", "exp_dir": "OUT/scores"},
+        {"data_path": "MASKED", "init_weight": "SEGMENTER", "out": "OUT/masks"},
+    ],
     "export": [
         {"init_weight": "W", "format": "onnx", "out": "OUT/model"},
         *(
@@ -44,7 +49,10 @@ def places(tmp_path_factory):
     torch.manual_seed(0)
     make_run(folder / "classifier", classes=["a", "b"], pixel_range=None)
     make_run(folder / "resnet", "resnet18")
-    return {"DATA": make_images(folder / "data", 6), "W": folder / "classifier", "RESNET": folder / "resnet"}
+    masked = make_masked(folder / "masked", 5)
+    diptych.segment(exp_dir=folder / "segmenter", data_path=masked, **TRAINING)
+    weights = {"W": folder / "classifier", "RESNET": folder / "resnet", "SEGMENTER": folder / "segmenter"}
+    return {"DATA": make_images(folder / "data", 6), "MASKED": masked, **weights}
 
 
 def test_every_command_has_its_calls():

@@ -133,7 +133,7 @@ def test_maes_hidden_pixels_cannot_reach_the_encoder_and_visible_ones_all_do(opt
 
 @pytest.mark.parametrize(("method", "flags"), [("mae", MAE), ("dino", DINO | {"ibot": 1.0})])
 def test_masking_a_convolutional_network_is_refused(method, flags):
-    with pytest.raises(UserError, match="plain ViTs.*spark"):
+    with pytest.raises(UserError, match=r"plain ViTs.*spark"):
         make_stepper(method, **flags, model="mini4")
 
 

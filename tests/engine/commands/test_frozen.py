@@ -114,7 +114,7 @@ def test_the_knn_command_agrees_with_scikit_learn(asked, k, data, model, tmp_pat
     assert all(row[f"knn_{cost}"] > 0 for cost in COSTS)
 
 
-def test_linear_learns_and_chooses_its_rate_blind_to_the_scored_images(data, tmp_path):
+def test_linear_learns_and_chooses_its_decay_blind_to_the_scored_images(data, tmp_path):
     swapped = shutil.copytree(data, tmp_path / "swapped")
     for old, new in ("ax", "ba", "cb", "xc"):
         (swapped / "val" / old).rename(swapped / "val" / new)

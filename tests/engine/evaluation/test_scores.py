@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 from sklearn.neighbors import KNeighborsClassifier
-from sklearn.preprocessing import StandardScaler
 
 from conftest import run_ranks
 from diptych.engine.evaluation import scores
-from diptych.engine.evaluation.probe import RATES, Examples, best_rate, fit_probes
 from diptych.utils import hardware
 
 CPU = torch.device("cpu")
@@ -108,20 +105,3 @@ def test_the_margins_cover_the_truth_nineteen_times_in_twenty(count):
 def test_three_images_that_all_improve_prove_nothing_more_than_they_can():
     gain, margin = scores.paired_gain(torch.zeros(3, dtype=torch.bool), torch.ones(3, dtype=torch.bool))
     assert gain == 100 and margin > 50
-
-
-def test_the_probe_agrees_with_logistic_regression_whatever_the_features_scale():
-    (train_nd, train_n), (test_nd, test_n) = blobs(1000), blobs(1000, seed=1)
-    scale_d = np.geomspace(10, 100, 12)
-    train_nd, test_nd = (
-        np.c_[x * scale_d + 500, np.zeros(len(x))].astype(np.float32)  # the last feature is dead
-        for x in (train_nd, test_nd)
-    )
-    scaler = StandardScaler().fit(train_nd)
-    expected_n = LogisticRegression(C=10).fit(scaler.transform(train_nd), train_n).predict(scaler.transform(test_nd))
-    examples = Examples(train_nd, train_n, np.arange(1000))
-    together = fit_probes(examples, 7, RATES, 0, CPU).logits_nrc(torch.tensor(test_nd))[:, RATES.index(0.1)]
-    assert (together.argmax(1).numpy() == expected_n).mean() > 0.99
-    alone = fit_probes(examples, 7, [0.1, 1e-7], 0, CPU)
-    torch.testing.assert_close(alone.logits_nrc(torch.tensor(test_nd))[:, 0], together, atol=1e-3, rtol=0)
-    assert best_rate(alone, [0.1, 1e-7], Examples(test_nd, test_n, np.arange(1000))) == 0.1

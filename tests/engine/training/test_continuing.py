@@ -84,7 +84,7 @@ def test_every_method_trains_low_rank_updates_and_saves_a_plain_network(method, 
     assert not any("parametrizations" in key for key in torch.load(tmp_path / "encoder.pth"))
     pixels = torch.randn(2, 3, 16, 16)
     found = [diptych.load_encoder(name)(pixels) for name in (tmp_path, tmp_path / "encoder.pth")]
-    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert (found[0] - found[1]).norm() < 1e-4 * found[0].norm()
 
 
 @pytest.mark.parametrize("channels", [1, 2, 5])
@@ -115,7 +115,22 @@ def test_a_vit_finetunes_on_its_joined_layers_with_layer_decay_and_recomputed_ac
 def test_a_student_learns_its_teachers_vectors_and_resumes_without_the_teacher(vit, images, tmp_path):
     teacher = shutil.copytree(vit, tmp_path / "teacher")
     flags = (*TINY, "--method", "distill", "--teacher", teacher, "--data_path", images, "--exp_dir", tmp_path / "run")
-    run_main(*flags, "--model", "mini8", "--max_steps", 80, "--stop_after_steps", 2)
+    run_main(
+        *flags,
+        "--model",
+        "mini8",
+        "--proj_dim",
+        4,
+        "--crop",
+        1,
+        1,
+        "--flip_p",
+        0,
+        "--max_steps",
+        80,
+        "--stop_after_steps",
+        2,
+    )
     shutil.rmtree(teacher)
     run_main("--exp_dir", tmp_path / "run")
     errors = [row["squared_error"] for row in rows(tmp_path / "run")]

@@ -26,7 +26,9 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("words", [*METHODS, *VARIANTS, "moco --opt sgd", "moco --opt lars", "moco --opt muon", FINETUNE])
+@pytest.mark.parametrize(
+    "words", [*METHODS, *VARIANTS, "moco --opt sgd", "moco --opt lars", "moco --opt muon", FINETUNE]
+)
 def test_two_ranks_resume_mid_epoch_with_other_workers_to_the_same_bits(words, run, teacher):
     flags = () if words == FINETUNE else method_flags(words, teacher)
     options = {"command": words.split() if words == FINETUNE else (), "ranks": 2}

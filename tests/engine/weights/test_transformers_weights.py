@@ -81,6 +81,24 @@ def test_the_processor_gives_size_and_normalisation(processor, size, mean, std, 
 
 
 @pytest.mark.parametrize(
+    ("processor", "resize", "share"),
+    [
+        ({"size": {"shortest_edge": 256}, "crop_size": {"height": 224, "width": 224}}, "crop", 0.875),
+        ({"size": 224, "crop_pct": 0.9}, "crop", 0.9),
+        ({"size": {"height": 224, "width": 224}}, "squash", 1),
+    ],
+)
+def test_a_downloads_own_crop_is_honoured(processor, resize, share, tmp_path):
+    save_model("vit", tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    encoder = diptych.load_encoder(tmp_path)
+    assert (encoder.inputs.resize, encoder.inputs.crop_share) == (resize, share)
+    framed = torch.zeros(400, 400, dtype=torch.uint8)
+    framed[15:-15, 15:-15] = 255
+    assert (encoder.preprocess(framed.numpy()).min() > 0) == (resize == "crop")
+
+
+@pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
         ("resnet", {"downsample_in_first_stage": True}, "downsample_in_first_stage"),

@@ -1,0 +1,1 @@
+"""What `select` does: choosing the images, and writing them down."""

@@ -1,0 +1,126 @@
+"""What `segment` trains: a light feature pyramid on the encoder, which gives a class for each pixel."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diptych.configs.errors import UserError
+from diptych.models.backbones.description import Description
+from diptych.models.backbones.features import feature_maps, map_widths
+from diptych.models.methods.base import Encodings, Inputs, Metrics, SizeRule
+from diptych.models.supervised import Supervised
+
+WIDTH = 64
+DETAIL_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class SegmenterSettings:
+    channels: int
+    ema: float
+    max_steps: int
+
+
+class Decoder(nn.Module):
+    """From the deepest map to the finest, each is added to what is known so far (Lin and others, 2017).
+
+    Edges come from a convolution on the image itself. A ViT has only coarse maps, and gets a second one.
+    """
+
+    def __init__(self, encoder: Any, channels: int, classes: int) -> None:
+        super().__init__()
+        if not (widths := map_widths(encoder)):
+            raise UserError(f"{encoder.description.name} has no feature maps to segment by. Use a ResNet or a ViT.")
+        self.detail = _conv_block(channels, DETAIL_WIDTH, stride=2)
+        self.coarse_detail = None
+        if encoder.description.family == "vit":
+            self.coarse_detail = _conv_block(DETAIL_WIDTH, 2 * DETAIL_WIDTH, stride=2)
+            widths = [2 * DETAIL_WIDTH, *widths]
+        self.context = nn.Linear(encoder.feature_width, WIDTH)
+        self.laterals = nn.ModuleList(_conv_block(width, WIDTH, side=1) for width in widths)
+        self.blocks = nn.ModuleList(_conv_block(WIDTH, WIDTH) for _ in widths)
+        self.narrow = nn.Conv2d(WIDTH, 2 * DETAIL_WIDTH, 1)
+        self.refine = _conv_block(3 * DETAIL_WIDTH, 2 * DETAIL_WIDTH)
+        self.classify = nn.Conv2d(2 * DETAIL_WIDTH, classes, 1)
+
+    def forward(self, images_bchw: Tensor, vector_bd: Tensor, maps: list[Tensor]) -> Tensor:
+        detail_bchw = self.detail(images_bchw)
+        if self.coarse_detail is not None:
+            maps = [self.coarse_detail(detail_bchw), *maps]
+        x_bchw = self.context(F.layer_norm(vector_bd, vector_bd.shape[1:]))[..., None, None]
+        for map_bchw, lateral, block in reversed(list(zip(maps, self.laterals, self.blocks))):
+            x_bchw = block(lateral(map_bchw) + _enlarged(x_bchw, map_bchw))
+        x_bchw = torch.cat([_enlarged(self.narrow(x_bchw), detail_bchw), detail_bchw], dim=1)
+        return _enlarged(self.classify(self.refine(x_bchw)), images_bchw)
+
+
+class MaskNetwork(nn.Module):
+    """From normalised images to (B, classes, H, W) logits. It shares the weights of its two parts."""
+
+    def __init__(self, encoder: nn.Module, decoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.decoder = decoder
+        self.training = encoder.training
+
+    def forward(self, images_bchw: Tensor) -> Tensor:
+        return self.decoder(images_bchw, *feature_maps(self.encoder, images_bchw))
+
+
+class Segmenter(Supervised):
+    """Its labels are masks, (B, H, W). A value that is no class's number is void."""
+
+    settings_class = SegmenterSettings
+
+    def __init__(self, encoder: nn.Module, settings: SegmenterSettings, classes: list[str]) -> None:
+        decoder = Decoder(encoder, settings.channels, len(classes))
+        super().__init__(encoder, decoder, classes, settings.ema, settings.max_steps)
+
+    @classmethod
+    def size_rule(cls, backbone: Description) -> SizeRule:
+        """Only with whole cells do the maps of all stages lie exactly on each other."""
+        return SizeRule(multiple_of=backbone.stride, at_least=max(16, 2 * backbone.stride))
+
+    def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
+        return Inputs([views[0], labels])
+
+    def encode(self, tensors: list[Tensor]) -> Encodings:
+        return {"logits": MaskNetwork(self.encoder, self.head)(tensors[0])}
+
+    def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
+        cross_entropy, dice = mask_losses(encodings["logits"], inputs.tensors[1])
+        return cross_entropy + dice, {"cross_entropy": cross_entropy.detach(), "dice_loss": dice.detach()}
+
+
+def mask_losses(logits_bchw: Tensor, masks_bhw: Tensor) -> tuple[Tensor, Tensor]:
+    """Cross-entropy, and one minus the soft Dice score of the classes that an image has, which looks after small ones.
+
+    Both are means over the images, so they do not depend on how a batch is divided.
+    """
+    batch, classes = logits_bchw.shape[:2]
+    counted_bn = (masks_bhw < classes).flatten(1).to(logits_bchw.dtype)
+    labels_bn = masks_bhw.flatten(1).clamp(max=classes - 1)
+    log_probabilities_bcn = logits_bchw.contiguous().flatten(2).log_softmax(1)
+    own_bn = log_probabilities_bcn.gather(1, labels_bn[:, None])[:, 0]
+    cross_entropy_b = -(own_bn * counted_bn).sum(1) / counted_bn.sum(1).clamp(min=1)
+
+    true_bc = own_bn.new_zeros(batch, classes).scatter_add(1, labels_bn, counted_bn)
+    overlap_bc = own_bn.new_zeros(batch, classes).scatter_add(1, labels_bn, own_bn.exp() * counted_bn)
+    predicted_bc = (log_probabilities_bcn.exp() @ counted_bn[..., None])[..., 0]
+    dice_bc = 2 * overlap_bc / (true_bc + predicted_bc).clamp(min=1)
+    present_bc = true_bc > 0
+    dice_loss_b = ((1 - dice_bc) * present_bc).sum(1) / present_bc.sum(1).clamp(min=1)
+    return cross_entropy_b.mean(), dice_loss_b.mean()
+
+
+def _conv_block(before: int, after: int, side: int = 3, stride: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(before, after, side, stride, padding=side // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
+
+
+def _enlarged(x_bchw: Tensor, like_bchw: Tensor) -> Tensor:
+    return F.interpolate(x_bchw, like_bchw.shape[2:], mode="bilinear")
