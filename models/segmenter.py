@@ -48,6 +48,7 @@ class Decoder(nn.Module):
         self.classify = nn.Conv2d(2 * DETAIL_WIDTH, classes, 1)
 
     def forward(self, images_bchw: Tensor, vector_bd: Tensor, maps: list[Tensor]) -> Tensor:
+        """Logits at half the input's size."""
         detail_bchw = self.detail(images_bchw)
         if self.coarse_detail is not None:
             maps = [self.coarse_detail(detail_bchw), *maps]
@@ -55,7 +56,7 @@ class Decoder(nn.Module):
         for map_bchw, lateral, block in reversed(list(zip(maps, self.laterals, self.blocks))):
             x_bchw = block(lateral(map_bchw) + _enlarged(x_bchw, map_bchw))
         x_bchw = torch.cat([_enlarged(self.narrow(x_bchw), detail_bchw), detail_bchw], dim=1)
-        return _enlarged(self.classify(self.refine(x_bchw)), images_bchw)
+        return self.classify(self.refine(x_bchw))
 
 
 class MaskNetwork(nn.Module):
@@ -68,7 +69,7 @@ class MaskNetwork(nn.Module):
         self.training = encoder.training
 
     def forward(self, images_bchw: Tensor) -> Tensor:
-        return self.decoder(images_bchw, *feature_maps(self.encoder, images_bchw))
+        return _enlarged(self.decoder(images_bchw, *feature_maps(self.encoder, images_bchw)), images_bchw)
 
 
 class Segmenter(Supervised):
@@ -86,10 +87,15 @@ class Segmenter(Supervised):
         return SizeRule(multiple_of=backbone.stride, at_least=max(16, 2 * backbone.stride))
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
-        return Inputs([views[0], labels])
+        """Each of the decoder's outputs learns from one of its four pixels. All four would double a step's cost."""
+        rows, columns = (
+            (torch.arange(0, side, 2, device=labels.device) + int(rng.integers(2))).clamp(max=side - 1)
+            for side in labels.shape[1:]
+        )
+        return Inputs([views[0], labels[:, rows][:, :, columns]])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
-        return {"logits": MaskNetwork(self.encoder, self.head)(tensors[0])}
+        return {"logits": self.head(tensors[0], *feature_maps(self.encoder, tensors[0]))}
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
         cross_entropy, dice = mask_losses(encodings["logits"], inputs.tensors[1])
@@ -110,7 +116,7 @@ def mask_losses(logits_bchw: Tensor, masks_bhw: Tensor) -> tuple[Tensor, Tensor]
 
     true_bc = own_bn.new_zeros(batch, classes).scatter_add(1, labels_bn, counted_bn)
     overlap_bc = own_bn.new_zeros(batch, classes).scatter_add(1, labels_bn, own_bn.exp() * counted_bn)
-    predicted_bc = (log_probabilities_bcn.exp() @ counted_bn[..., None])[..., 0]
+    predicted_bc = (log_probabilities_bcn.exp() * counted_bn[:, None]).sum(2)
     dice_bc = 2 * overlap_bc / (true_bc + predicted_bc).clamp(min=1)
     present_bc = true_bc > 0
     dice_loss_b = ((1 - dice_bc) * present_bc).sum(1) / present_bc.sum(1).clamp(min=1)

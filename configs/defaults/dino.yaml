@@ -4,7 +4,6 @@
 method: dino
 temperature: 0.1
 proj_layers: 3
-proj_dim: 256
 momentum_end: 1.0
 
 flags:

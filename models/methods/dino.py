@@ -74,6 +74,7 @@ class DINO(MomentumMethod):
         first_epoch = round(min(0.1, run.images / run.batch / run.steps), 4)
         return super().resolve(run) | {
             "prototypes": (prototypes, "one for every four to eight images, within 256 to 65,536"),
+            "proj_dim": (256, ""),
             "proj_hidden": (min(2048, max(512, prototypes // 2)), "the head grows with them, from 512 to 2,048"),
             "freeze_prototypes": (first_epoch, "the first epoch, and at most a tenth of the run"),
         }
