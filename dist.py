@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import secrets
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -33,6 +35,7 @@ from diptych.configs.errors import UserError
 
 T = TypeVar("T")
 ROLL_CALL_SECONDS = 3.0
+REPORT_SECONDS = 0.5
 GRACE_SECONDS = 30.0
 
 _device = torch.device("cpu")
@@ -66,8 +69,7 @@ def initialize(timeout: float = 600.0) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return
     store, rank, world_size = next(td.rendezvous("env://", timeout=max(wait, timedelta(seconds=60))))
-    # torchrun's store outlives a restart, and gloo would meet the dead attempt's addresses in it.
-    _store = td.PrefixStore(f"diptych/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    _store = td.PrefixStore(_agree_on_prefix(store, rank, world_size), store)
     if _device.type == "cuda":  # NCCL's watchdog aborts the process, so gloo gets to time out, and explain, first
         td.init_process_group("nccl", store=_store, rank=rank, world_size=world_size, timeout=2 * wait)
         _host_group = td.new_group(backend="gloo", timeout=wait)
@@ -75,6 +77,30 @@ def initialize(timeout: float = 600.0) -> None:
         td.init_process_group("gloo", store=_store, rank=rank, world_size=world_size, timeout=wait)
     _hosts = gather_object(socket.gethostname())
     atexit.register(finalize)
+
+
+def _agree_on_prefix(store: Any, rank: int, world_size: int) -> str:
+    """torchrun's store outlives a restart, and gloo would meet the dead attempt's addresses in it.
+
+    The restart count will not do as a prefix, since each node keeps its own. So rank 0 draws one, and sends it to an
+    address that each rank has just drawn, at which no earlier attempt can have left an answer.
+    """
+    drawn = f"diptych/{secrets.token_hex(8)}"
+    if rank:
+        store.set(f"diptych/address/{rank}", drawn)
+        prefix = store.get(drawn).decode()
+        store.set(f"{prefix}/received/{rank}", "1")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    waiting = list(range(1, world_size))
+    while waiting := [other for other in waiting if not store.check([f"{drawn}/received/{other}"])]:
+        if time.monotonic() > deadline:
+            raise PeerError(f"Rank {waiting[0]} did not start. Run the same command again on every node.")
+        for other in waiting:
+            if store.check([f"diptych/address/{other}"]):
+                store.set(store.get(f"diptych/address/{other}").decode(), drawn)
+        time.sleep(0.01)
+    return drawn
 
 
 def finalize() -> None:
@@ -170,14 +196,39 @@ def gather_object(value: T) -> list[T]:
 
 
 def together(work: Callable[[], T]) -> T:
-    """Do `work` on each rank. A UserError on any of them is raised on all, so that none is left waiting."""
-    try:
-        result, message = work(), None
-    except UserError as error:
-        message = str(error)
+    """Do `work` on each rank. A UserError on any of them is raised on all, so that none is left waiting.
+
+    It may take longer than the timeout, and must not be collective itself.
+    """
+    with _reporting_until_all_are_done():
+        try:
+            result, message = work(), None
+        except UserError as error:
+            message = str(error)
     if messages := [text for text in gather_object(message) if text is not None]:
         raise UserError(messages[0])
     return result
+
+
+@contextlib.contextmanager
+def _reporting_until_all_are_done() -> Iterator[None]:
+    """A thread tells the other ranks that this one is still at work. So only a dead or cut-off rank times them out."""
+    if get_world_size() == 1:
+        yield
+        return
+    done = threading.Event()
+
+    def report() -> None:
+        while allreduce(torch.tensor([0.0 if done.wait(REPORT_SECONDS) else 1.0])):
+            pass
+
+    with ThreadPoolExecutor(1) as thread:
+        reporting = thread.submit(report)
+        try:
+            yield
+        finally:
+            done.set()
+    reporting.result()
 
 
 def on_master(work: Callable[[], T]) -> T:
@@ -317,7 +368,8 @@ def naming_lost_peers() -> Iterator[None]:
         caller = threading.Thread(target=_roll_call, args=(verdict,), daemon=True)  # the store may hang too
         caller.start()
         caller.join(2 * ROLL_CALL_SECONDS)
-        cause = str(error).splitlines()[0].rpartition("] ")[2][:160]
+        is_nccl = "nccl" in str(error).lower()  # whose first line is always the same, and whose last has the cause
+        cause = " ".join(str(error).split())[-600:] if is_nccl else str(error).splitlines()[0].rpartition("] ")[2][:160]
         raise PeerError(f"Lost contact: {verdict[-1]} ({cause}). Run the same command again to continue.") from error
 
 

@@ -103,8 +103,8 @@ def few_label_score(features_nd: np.ndarray, labels_n: np.ndarray, labelled: int
 
 @functools.cache
 def last_and_layers(weights: str, size: int, images: tuple[Path, ...]) -> dict[str, torch.Tensor]:
-    """Both from one pass on the CPU, in the precision that embed would take there."""
-    encoder = diptych.load_encoder(weights, input_size=size, features="layers")
+    """Both from one pass over the whole images on the CPU, in the precision that embed would take there."""
+    encoder = diptych.load_encoder(weights, input_size=size, features="layers", crop_share=1)
     cpu = torch.device("cpu")
     parts = np.array_split(images, math.ceil(len(images) / 16))
     with torch.inference_mode(), hardware.configured(), hardware.autocast(hardware.pick_precision("auto", cpu), cpu):

@@ -1,10 +1,14 @@
 """The distributed layer, on real ranks and in one plain process."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from conftest import run_ranks
+from conftest import Launch, run_ranks
 from diptych import dist
+from diptych.utils import hardware
 from diptych.utils.meters import SmoothedValue
 
 
@@ -38,3 +42,40 @@ def exercise():
 def test_collectives_keep_every_value_in_order(ranks):
     orders = run_ranks(exercise, ranks)
     assert orders == [orders[0]] * ranks and orders[0] != sorted(orders[0]) == list(range(4 * ranks))
+
+
+def outlast_the_timeout():
+    dist.initialize(timeout=3)
+    assert dist.on_master(lambda: time.sleep(5) or "done") == "done"
+
+
+def test_the_masters_work_may_take_longer_than_the_timeout():
+    result = Launch(outlast_the_timeout, (), ranks=2).wait()
+    assert result.code == 0, result.output
+
+
+def test_each_attempt_agrees_on_a_new_prefix_whatever_earlier_ones_left_in_the_store():
+    store, prefixes = torch.distributed.HashStore(), []
+    for order in ((0, 1, 2), (2, 1, 0), (1, 0, 2)):
+        with ThreadPoolExecutor(3) as threads:
+            ranks = [time.sleep(0.05) or threads.submit(dist._agree_on_prefix, store, rank, 3) for rank in order]
+        prefixes += {rank.result() for rank in ranks}
+    assert len(prefixes) == len(set(prefixes)) == 3
+
+
+def test_an_nccl_error_keeps_its_cause(monkeypatch):
+    monkeypatch.setattr(dist, "ROLL_CALL_SECONDS", 0.01)
+    with pytest.raises(dist.PeerError, match="No space left on device"), dist.naming_lost_peers():
+        raise RuntimeError(
+            "NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nNo space left on device"
+        )
+
+
+def test_a_gpu_that_torch_cannot_use_is_named_unless_it_was_hidden(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert hardware.unusable_gpu_warning(tmp_path) is None
+    (tmp_path / "nvidia0").touch()
+    assert "uses the CPU" in hardware.unusable_gpu_warning(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert hardware.unusable_gpu_warning(tmp_path) is None

@@ -37,7 +37,20 @@ def cores_per_rank() -> int:
 def fit_workers(device: torch.device) -> int:
     """A GPU needs every core to feed it. On a few CPU cores, workers would only take turns with the model's threads."""
     cores = cores_per_rank()
-    return min(16, max(1, cores - 1)) if device.type == "cuda" else min(8, cores // 4)
+    return max(1, cores - 1) if device.type == "cuda" else min(8, cores // 4)
+
+
+def unusable_gpu_warning(devices: Path = Path("/dev")) -> str | None:
+    """What to say if this machine has an NVIDIA GPU that torch cannot use, and that nobody has hidden on purpose."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if torch.cuda.is_available() or not any(devices.glob("nvidia[0-9]*")):
+        return None
+    built = f"for CUDA {torch.version.cuda}, which may need a newer driver" if torch.version.cuda else "without CUDA"
+    return (
+        f"This machine has a GPU, but the run uses the CPU: torch {torch.__version__} is built {built}. "
+        "Install the build that suits what nvidia-smi shows."
+    )
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import numpy as np
 from diptych.engine.auto.runs import plain_command
 from diptych.engine.auto.selection import labels_per_class
 from diptych.engine.report import page
+from diptych.engine.report.baselines import DOWNLOAD, LABELS_PLACEHOLDER
 from diptych.engine.report.comparison import images_needed, judge_difference
 from diptych.engine.report.verdict import Verdict
 from diptych.engine.results import BestEncoder
@@ -59,15 +60,7 @@ def judge_search(folder: Path, search: Search) -> Verdict:
 
 
 def _without_labels(folder: Path) -> Verdict:
-    compare = [
-        "diptych",
-        "compare",
-        "--data_path",
-        "LABELLED",
-        "--init_weight",
-        str(folder),
-        "hf:facebook/dinov2-small",
-    ]
+    compare = ["diptych", "compare", "--data_path", LABELS_PLACEHOLDER, "--init_weight", str(folder), DOWNLOAD]
     return Verdict(
         "cannot tell",
         "Without labels the search could not check its result. It took the plan that is best on Diptych's benchmark.",

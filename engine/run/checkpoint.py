@@ -1,5 +1,6 @@
 """The format of checkpoint.pth, best.pth and last.pth. No other module knows their keys."""
 
+import copy
 import dataclasses
 import logging
 import zipfile
@@ -82,12 +83,23 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
 
 def save_checkpoint(state: dict[str, Any], path: Path, keep_previous: bool = False) -> None:
     with atomic_write(path, path.with_name(PREVIOUS) if keep_previous else None) as file:
-        torch.save({**state, "format_version": FORMAT_VERSION}, file)
+        torch.save(_on_cpu({**state, "format_version": FORMAT_VERSION}), file)
 
 
 def save_weights(weights: dict[str, torch.Tensor], path: Path) -> None:
     with atomic_write(path) as file:
-        torch.save(weights, file)
+        torch.save(_on_cpu(weights), file)
+
+
+def _on_cpu(value: Any) -> Any:
+    """So that a plain torch.load opens the file on a machine without a GPU."""
+    if isinstance(value, dict):
+        moved = copy.copy(value)  # a state dict keeps its type and its layers' versions
+        moved.update({key: _on_cpu(item) for key, item in value.items()})
+        return moved
+    if isinstance(value, list):
+        return [_on_cpu(item) for item in value]
+    return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:

@@ -184,6 +184,8 @@ class RunLogger:
         return bool(self.scores) and self.scores[-1]["step"] == step
 
     def log_beginning(self, settings: Settings, images: int) -> None:
+        if warning := hardware.unusable_gpu_warning():
+            log.warning(warning)
         log.info(
             f"{settings.run.method} on {settings.backbone.model}: {images:,} images, {self.steps:,} steps of "
             f"{self.batch}, {dist.get_world_size()} x {dist.get_device().type}, {settings.compute.precision}."

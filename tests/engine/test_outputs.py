@@ -114,6 +114,7 @@ def test_no_input_is_replaced_even_with_overwrite(command, places, tmp_path):
     table.write_text("path,label\n" + "".join(f"{path},{path.parent.name}\n" for path in data.glob("*/*.png")))
     config.write_text("seed: 1\n")
     link.symlink_to(data)
+    flags = {"init_weight": places["W"], "overwrite": True} | ({"count": 2} if command == "select" else {})
     for data_path, out in [
         (data, data / "a/000.png"),
         (data, link / "a/000.png"),
@@ -124,9 +125,7 @@ def test_no_input_is_replaced_even_with_overwrite(command, places, tmp_path):
     ]:
         before = out.read_bytes()
         with pytest.raises(diptych.UserError, match="one of this command's inputs"):
-            getattr(diptych, command)(
-                data_path=data_path, init_weight=places["W"], config=config, out=out, overwrite=True
-            )
+            getattr(diptych, command)(data_path=data_path, config=config, out=out, **flags)
         assert out.read_bytes() == before
 
 

@@ -70,7 +70,11 @@ class Classification(Task):
 
     def start_head(self, model: Any, weights: Weights, source: Source, settings: Settings) -> None:
         """As `linear` would fit it. A random head's gradients would spoil the features (Kumar and others, 2022)."""
-        if weights.head and weights.classes == source.classes and weights.settings.get("features", "last") == model.features:
+        if (
+            weights.head
+            and weights.classes == source.classes
+            and weights.settings.get("features", "last") == model.features
+        ):
             return  # the weights came with a head for these classes
         sample = source.subset(stratified_sample(source.labels, MOST_FOR_CHOOSING))
         evaluator = Evaluator(settings.inputs, settings.compute)

@@ -151,8 +151,8 @@ def test_detectron2_gets_its_documented_names_and_settings(depth, blocks, convol
     [
         ({"model": "ws_mini4"}, "torchvision", "no such architecture. Use --format onnx"),
         ({"model": "resnet18", "stem": "small"}, "timm", "no small stem. Use --format onnx"),
-        ({"model": "resnet18", "channels": 5}, "detectron2", "3 channels.* Use --format timm or onnx"),
-        ({"model": "test_vit", "input_size": (32, 32)}, "detectron2", "only resnet18.* Use --format timm or onnx"),
+        ({"model": "resnet18", "channels": 5}, "detectron2", "3 channels.* timm or transformers or onnx"),
+        ({"model": "test_vit", "input_size": (32, 32)}, "detectron2", "only resnet18.* Use --format timm or"),
     ],
 )
 def test_a_target_that_cannot_hold_the_model_names_one_that_can(flags, target, message, tmp_path):

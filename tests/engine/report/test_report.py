@@ -120,7 +120,8 @@ def test_odd_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     assert all(link.startswith("#") for link in page.values("href", "xlink:href"))
     assert "@import" not in page.text and "url(" not in page.text
     sources = [source.removeprefix("data:image/jpeg;base64,") for source in page.values("src")]
-    assert len(sources) == 3 + 6 * 13  # the views, and six images with six neighbours before and after
+    mistakes = round(10 * (1 - rows[-1]["val_top1"] / 100))
+    assert len(sources) == 3 + 6 * 13 + mistakes  # the views, and six images with six neighbours before and after
     assert {Image.open(io.BytesIO(base64.b64decode(source, validate=True))).size for source in sources} == {(16, 16)}
 
 

@@ -43,7 +43,7 @@ def test_with_no_other_flag_only_the_last_third_learns_and_the_report_shows_patc
 def scores_that_rise_and_fall():
     from diptych.engine.evaluation.monitor import Monitor
 
-    def score_run(self, modules, step):
+    def score_run(self, modules, step, check_stop):
         top1 = {0: 60.0, 2: 90.0, 4: 70.0, 6: 30.0}[step]
         return {"knn_top1": top1, "effective_rank": 5.0} | ({"gain": top1 - 60, "gain_margin": 5.0} if step else {})
 

@@ -45,6 +45,8 @@ def test_four_ranks_resume_to_the_same_bits(run):
 @pytest.mark.parametrize("words", [*METHODS, *VARIANTS])
 def test_in_fp64_one_rank_and_two_give_the_same_run(words, run, teacher):
     flags = (*method_flags(words, teacher), "--precision", "fp64", "--bn_group_size", 4)  # groups of 2 amplify rounding
+    if words == "barlowtwins":  # its last bias has no gradient but rounding, which AdamW would scale up
+        flags += ("--opt", "sgd", "--base_lr", 0.01)
     assert_same_run(run("one", *flags), run("two", *flags, ranks=2), 1e-8)
 
 
