@@ -47,4 +47,4 @@ def run(asked: Asked) -> Scores:
         "knn", asked, metrics, details | {"labels_per_class": asked.get("labels_per_class"), "seed": seed}
     )
     recalls = scores.recalls(ranked_qk[:, 0], queries["labels"], splits.train.classes)
-    return Scores(**found, scores=metrics, recalls=recalls)
+    return Scores(found["top1"], found["top5"], found["balanced"], scores=metrics, recalls=recalls)

@@ -81,8 +81,8 @@ def run(asked: Asked) -> Scores:
     if out:
         log.info(f"Wrote the classifier to {out}. Give it to predict or export as --init_weight.")
     details = {"train_images": len(train.rows), "val_images": len(scored.rows), "cross_validated": val is None}
-    details |= {"rate": decay, "seed": seed, "labels_per_class": asked.get("labels_per_class"), "out": asked.get("out")}
-    eval_results.record("linear", asked, metrics, details)
+    choices = {"rate": decay, "seed": seed, "labels_per_class": asked.get("labels_per_class"), "out": asked.get("out")}
+    eval_results.record("linear", asked, metrics, details | choices)
     return Scores(**found, scores=metrics, recalls=recalls, path=out)
 
 

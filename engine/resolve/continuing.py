@@ -16,11 +16,15 @@ LEAST_CROP = 84  # pixels; smaller crops lose more than their further steps gain
 LEAST_SCORES = 3  # so that a fall is seen before the end
 
 
-def choose_what_learns(draft: Draft, method: type[Method], weights: Weights) -> None:
+def freeze_first_blocks(draft: Draft, weights: Weights, learning_share: float, reason: str) -> None:
+    """Unless the first layer has further channels to learn, or --lora_rank decides what learns."""
     has_new_stem = draft["channels"] not in (None, weights.settings.get("channels"))
     if draft.backbone.blocks and "lora_rank" not in draft and not has_new_stem:
-        reason = "the last third learns, and the rest keeps what the starting weights know"
-        draft.choose("train_blocks", math.ceil(draft.backbone.depth / 3), reason)
+        draft.choose("train_blocks", math.ceil(draft.backbone.depth * learning_share), reason)
+
+
+def choose_what_learns(draft: Draft, method: type[Method], weights: Weights) -> None:
+    freeze_first_blocks(draft, weights, 1 / 3, "the last third learns, and the rest keeps what the weights know")
     draft.choose("freeze_bn", True)
     draft.choose("opt", "adamw")
     draft.choose("wd", 0.0, "decay would pull the trained weights to zero")

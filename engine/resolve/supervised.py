@@ -11,6 +11,7 @@ from diptych.configs.settings import Values
 from diptych.data.pixels import DataStats, PixelFormat
 from diptych.data.sources.source import Source
 from diptych.data.views.appearance import measure_appearance, measure_symmetry
+from diptych.engine.resolve.continuing import freeze_first_blocks
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.weights import Weights, seeing_whole_images
 from diptych.models.methods.base import SizeRule
@@ -70,9 +71,10 @@ def choose_for_segmenter(
         draft.replace("input_size", [max(least, round(side / unit) * unit) for side in sides], reason)
     _turn_if_there_is_no_up(draft, source, PixelFormat(stats.channels, stats.value_range))
     _choose_batch(draft, 8 if dist.get_device().type == "cpu" else 16, len(source))
-    draft.rate_share = 2.0
+    draft.rate_share = 2.0 if weights.backbone is None else 5.0
     if weights.backbone is not None:
-        share = 0.05 if draft.backbone.family == "vit" else 0.3
+        freeze_first_blocks(draft, weights, 3 / 4, "the first quarter stays as it is, which also makes a step faster")
+        share = 0.02 if draft.backbone.family == "vit" else 0.3
         draft.choose("backbone_lr_scale", share, "the trained backbone learns more slowly than the new decoder")
     draft.choose("clip", 1.0)
     if "bs" in draft and not any(name in draft for name in ("ep", "budget_minutes")):
