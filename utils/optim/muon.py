@@ -3,11 +3,15 @@
 torch's and timm's do that in bf16, which most CPUs only emulate, and torch's takes no convolutions.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import AdamW
+
+from diptych.utils.optim.descent import descend
 
 MOMENTUM, ITERATIONS = 0.9, 3
 UPDATE_RMS = 0.2  # about AdamW's, so that both parts can share a rate
@@ -15,14 +19,26 @@ NARROW = 128  # filters
 WIDE_RATE = 1 / 40  # AdamW's share of Muon's rate
 
 
-def orthogonalize(matrix: Tensor, iterations: int = ITERATIONS) -> Tensor:
-    """Newton-Schulz steps that keep the singular vectors and push all but tiny singular values towards 1."""
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / (matrix.norm() + 1e-7)
+def orthogonalize(matrices: Tensor, iterations: int = ITERATIONS) -> Tensor:
+    """Newton-Schulz steps on a stack. They keep the singular vectors, and push all but tiny values towards 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices) / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-7)
     for _ in range(iterations):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    return x.T if tall else x
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def _orthogonalize_in_place(updates: Sequence[Tensor]) -> None:
+    """Also scales them to UPDATE_RMS. Those of one shape go through the kernels together."""
+    by_shape = defaultdict(list)
+    for update in updates:
+        by_shape[update.shape].append(update.movedim(1, -1))  # channels-last flattens without a copy
+    for alike in by_shape.values():
+        stack = torch.stack(alike)
+        matrices = orthogonalize(stack.flatten(2))
+        matrices *= UPDATE_RMS * max(matrices.shape[1:]) ** 0.5
+        torch._foreach_copy_(alike, matrices.reshape(stack.shape).unbind())
 
 
 class Muon(AdamW):
@@ -31,20 +47,25 @@ class Muon(AdamW):
     A group marked `adamw` stays with AdamW all the same.
     """
 
+    found_inf: Tensor | None = None  # 1 skips the step; the fused AdamW reads it too
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in group["params"] if group["decays"] and not group.get("adamw") else ():
-                if weight.grad is None:
-                    continue
+            weights = [weight for weight in group["params"] if weight.grad is not None]
+            if not weights or not group["decays"] or group.get("adamw"):
+                continue
+            for weight in weights:
                 if not (state := self.state[weight]):
                     state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))  # AdamW's loader wants a step
-                ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - MOMENTUM), MOMENTUM).movedim(1, -1)
-                update = orthogonalize(ahead.flatten(1))
-                rate = group["lr"] * UPDATE_RMS * max(update.shape) ** 0.5
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.reshape(ahead.shape).movedim(-1, 1), alpha=rate)
-                weight.grad = None
+            grads = [weight.grad for weight in weights]
+            momenta = [self.state[weight]["momentum"] for weight in weights]
+            descend(momenta, torch._foreach_sub(momenta, grads), 1 - MOMENTUM, self.found_inf)  # towards the gradients
+            updates = torch._foreach_lerp(grads, momenta, MOMENTUM)  # Nesterov's look ahead
+            _orthogonalize_in_place(updates)
+            descend(weights, updates, group["lr"], self.found_inf, group["weight_decay"])
+            for weight in weights:
+                weight.grad = None  # so that AdamW passes over it
         return super().step(closure)
 
 
