@@ -17,7 +17,7 @@ from diptych.data.near_copies import SKETCH_LENGTH, sketch
 from diptych.data.pixels import check_bands, describe_notes
 from diptych.data.sources.index import progress_bar
 from diptych.data.sources.source import Source
-from diptych.data.workers import Workers
+from diptych.data.workers import CAN_FORK, Workers
 
 T = TypeVar("T")
 WHOLE_SIDE = 4096  # only a JPEG with twice this short side, beyond 100 megapixels or so, is read at reduced scale
@@ -47,7 +47,8 @@ def for_each_image(
 
     step = int(np.clip(JOB_BYTES / max(1, source.column("sizes").mean()), 1, JOB_IMAGES))
     jobs = [range(start, min(start + step, len(source))) for start in range(0, len(source), step)]
-    pool = Workers(lambda job: [attempt(index) for index in job], min(workers, len(jobs)) if len(jobs) > 1 else 0)
+    count = min(workers, len(jobs)) if len(jobs) > 1 and CAN_FORK else 0  # `function` cannot be sent to a new Python
+    pool = Workers(lambda job: [attempt(index) for index in job], count)
     with contextlib.closing(pool), progress_bar(title, len(source)) as progress:
         for results in pool.map(jobs):
             yield from results

@@ -1,8 +1,9 @@
-"""Forked processes that run one function on a stream of jobs, and return the results in order.
+"""Processes that run one function on a stream of jobs, and return the results in order.
 
 torch's DataLoader does not fit a run that must survive being stopped: its workers die of the SIGTERM that a launcher
 sends to the whole group, and its batches need room in /dev/shm. These pass results through anonymous memory files,
-which that limit does not count and which vanish with the last process.
+which that limit does not count and which vanish with the last process. They are forked, which is safe on Linux only;
+`spawned.py` serves the other systems.
 """
 
 import ctypes
@@ -11,11 +12,9 @@ import os
 import pickle
 import signal
 import sys
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -25,25 +24,20 @@ import numpy as np
 
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import is_out_of_memory
+from diptych.data.spawned import SpawnedWorker, attempt
 
 PREFETCH = 2  # jobs in flight for each worker
+CAN_FORK = sys.platform == "linux"
 _PR_SET_PDEATHSIG = 1
 
 
-@dataclass
-class _Worker:
-    pid: int
-    connection: Connection
-    slots: list[int]  # one memory file for each job in flight
-
-
 class Workers:
-    """With a count of 0, or off Linux, the work is done in the calling process."""
+    """With a count of 0, the work is done in the calling process. Without CAN_FORK, `function` must be picklable."""
 
     def __init__(self, function: Callable[[Any], Any], count: int) -> None:
         self.function = partial(_explaining_out_of_memory, function)
-        self.count = count if sys.platform == "linux" else 0
-        self.workers: list[_Worker] = []
+        self.count = count
+        self.workers: list[ForkedWorker | SpawnedWorker] = []
         self.turn: object = None  # stands for the unfinished map(), if there is one
         weakref.finalize(self, _stop, self.workers, os.getpid())
 
@@ -55,20 +49,19 @@ class Workers:
         if self.turn:
             self.close()
         self.turn = turn = object()
-        pending: deque[tuple[_Worker, int]] = deque()
+        pending: deque[ForkedWorker | SpawnedWorker] = deque()
         for number, job in enumerate(jobs):
             if len(self.workers) <= number < self.count:
-                self.workers.append(_start(self.function))
+                self.workers.append((ForkedWorker if CAN_FORK else SpawnedWorker)(self.function))
             worker = self.workers[number % self.count]
-            slot = worker.slots[number // self.count % PREFETCH]
-            ready = [_receive(*pending.popleft())] if len(pending) == self.count * PREFETCH else []
-            _talk(worker.connection.send, (job, slot))
-            pending.append((worker, slot))
+            ready = [_receive(pending.popleft())] if len(pending) == self.count * PREFETCH else []
+            _talk(worker.send, job)
+            pending.append(worker)
             yield from ready
             if self.turn is not turn:
                 return
         while pending and self.turn is turn:
-            yield _receive(*pending.popleft())
+            yield _receive(pending.popleft())
         if self.turn is turn:
             self.turn = None
 
@@ -89,19 +82,45 @@ def _explaining_out_of_memory(function: Callable[[Any], Any], job: Any) -> Any:
         ) from None
 
 
-def _start(function: Callable[[Any], Any]) -> _Worker:
-    ours, theirs = Pipe()
-    slots = [os.memfd_create("diptych-batch") for _ in range(PREFETCH)]
-    parent, stop_signals = os.getpid(), (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)  # in the child, for good
-    pid = -1
-    try:
-        if (pid := os.fork()) == 0:
-            _serve(function, theirs, parent)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    theirs.close()
-    return _Worker(pid, ours, slots)
+class ForkedWorker:
+    """It shares the caller's memory, so its function can be anything."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.connection, theirs = Pipe()
+        self.free_slots = deque(os.memfd_create("diptych-batch") for _ in range(PREFETCH))  # a file for each job
+        self.busy_slots: deque[int] = deque()
+        parent, stop_signals = os.getpid(), (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals)  # in the child, for good
+        try:
+            self.pid = os.fork()
+            if self.pid == 0:
+                _serve(function, theirs, parent)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+
+    def send(self, job: Any) -> None:
+        self.busy_slots.append(self.free_slots.popleft())
+        self.connection.send((job, self.busy_slots[-1]))
+
+    def receive(self) -> tuple[Any, Exception | None]:
+        """The oldest job's result, or its failure."""
+        parts = [np.empty(size, np.uint8) for size in self.connection.recv()]
+        self.free_slots.append(self.busy_slots.popleft())
+        with open(self.free_slots[-1], "rb", closefd=False) as file:
+            file.seek(0)
+            for part in parts:
+                file.readinto(part.data)
+        return pickle.loads(parts[0].data, buffers=parts[1:])
+
+    def kill(self) -> None:
+        os.kill(self.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        os.waitpid(self.pid, 0)
+        self.connection.close()
+        for slot in (*self.free_slots, *self.busy_slots):
+            os.close(slot)
 
 
 def _serve(function: Callable[[Any], Any], connection: Connection, parent: int) -> NoReturn:
@@ -113,11 +132,7 @@ def _serve(function: Callable[[Any], Any], connection: Connection, parent: int) 
         while os.getppid() == parent:
             job, slot = connection.recv()
             buffers: list[pickle.PickleBuffer] = []
-            try:
-                payload = pickle.dumps((function(job), None), protocol=5, buffer_callback=buffers.append)
-            except Exception as error:
-                failure = error if isinstance(error, UserError) else RuntimeError(traceback.format_exc())
-                payload, buffers = pickle.dumps((None, failure)), []
+            payload = pickle.dumps(attempt(function, job), protocol=5, buffer_callback=buffers.append)
             with open(slot, "wb", closefd=False) as file:
                 file.seek(0)
                 sizes = [file.write(payload), *(file.write(buffer.raw()) for buffer in buffers)]
@@ -129,31 +144,22 @@ def _serve(function: Callable[[Any], Any], connection: Connection, parent: int) 
 def _talk(method: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return method(*arguments)
-    except (EOFError, ConnectionError):
+    except (EOFError, ConnectionError, pickle.UnpicklingError):
         message = "A loader process died, most likely for lack of memory. Try fewer --dataloader_workers."
         raise UserError(message) from None
 
 
-def _receive(worker: _Worker, slot: int) -> Any:
-    parts = [np.empty(size, np.uint8) for size in _talk(worker.connection.recv)]
-    with open(slot, "rb", closefd=False) as file:
-        file.seek(0)
-        for part in parts:
-            file.readinto(part.data)
-    result, failure = pickle.loads(parts[0].data, buffers=parts[1:])
+def _receive(worker: ForkedWorker | SpawnedWorker) -> Any:
+    result, failure = _talk(worker.receive)
     if failure:
         raise failure
     return result
 
 
-def _stop(workers: list[_Worker], owner: int) -> None:
+def _stop(workers: list[ForkedWorker | SpawnedWorker], owner: int) -> None:
     if os.getpid() != owner:
         return
     for worker in workers:
-        os.kill(worker.pid, signal.SIGKILL)
+        worker.kill()
     while workers:
-        worker = workers.pop()
-        os.waitpid(worker.pid, 0)
-        worker.connection.close()
-        for slot in worker.slots:
-            os.close(slot)
+        workers.pop().close()

@@ -23,7 +23,7 @@ def open_packed(folder: str) -> ArrayStore:
             f"The packed copy {folder} is incomplete: {PIXELS_FILE} should have {expected:,} bytes. "
             "Copy or pack it again."
         )
-    return ArrayStore(index, np.asarray(np.memmap(path, np.uint8, "r")))
+    return ArrayStore.mapped(index, os.fspath(path))
 
 
 def _describes_pixels(index: Index) -> bool:

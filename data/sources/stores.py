@@ -25,6 +25,10 @@ class Store:
         self.root = index.meta["root"]
         self._folder = os.fsencode(os.path.join(self.root, ""))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy in another process opens its own files, and starts with empty caches."""
+        return type(self), (self.index,)
+
     @cached_property
     def masks(self) -> "Store | None":
         """The masks that belong to these images, which lie in the same kind of place."""
@@ -155,10 +159,18 @@ class ArrayStore(Store):
 
     DTYPES = ("uint8", "<u2", "<i2", "<f4")
 
-    def __init__(self, index: Index, pixels: np.ndarray) -> None:
+    def __init__(self, index: Index, pixels: np.ndarray, file: str | None = None) -> None:
         super().__init__(index)
         self.pixels = pixels.view()
         self.pixels.flags.writeable = False
+        self.file = file
+
+    @classmethod
+    def mapped(cls, index: Index, file: str) -> "ArrayStore":
+        return cls(index, np.asarray(np.memmap(file, np.uint8, "r")), file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (self.mapped, (self.index, self.file)) if self.file else (type(self), (self.index, self.pixels))
 
     def path(self, row: int) -> None:
         return None
