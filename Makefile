@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: setup demo test test-gpu lint
+.PHONY: setup demo test test-gpu check-gpu lint
 
 setup: .venv/.ready
 
@@ -20,6 +20,9 @@ test: setup
 
 test-gpu: setup
 	DIPTYCH_TEST_GPU=1 $(BIN)/python -m pytest -q -rs -m gpu
+
+check-gpu: setup
+	$(BIN)/python benchmarks/check_gpu.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as td
 from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm
 
 if __name__ == "dist":  # imported by its bare name in a checkout: give the package's module, so that there is one state
     import checkout
@@ -150,6 +151,11 @@ def get_device() -> torch.device:
     return _device
 
 
+def send_to(tensor: Tensor, device: torch.device) -> Tensor:
+    """A CPU tensor's copy on `device`. A plain `.to` would make the host wait until the GPU has done all its work."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def _group(tensor: Tensor) -> Any:
     return None if tensor.is_cuda else _host_group
 
@@ -262,6 +268,13 @@ def concat_all_gather_with_grad(tensor: Tensor) -> Tensor:
     return _Gather.apply(tensor) if get_world_size() > 1 else tensor
 
 
+def sync_batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, var: Tensor, eps: float
+) -> Tensor:
+    """`nn.SyncBatchNorm`'s kernels, which exist on CUDA only. `mean` and `var` receive the statistics of all ranks."""
+    return SyncBatchNorm.apply(x, weight, bias, mean, var, eps, 1.0, td.group.WORLD, get_world_size())
+
+
 def gather_for_metrics(data: Any) -> Any:
     """Join tensors, lists, and dicts of them in rank order. Ranks may hold different numbers of samples, or none."""
     if isinstance(data, dict):
@@ -283,7 +296,7 @@ class _Permute(torch.autograd.Function):
         count, rank, world_size = len(rows), get_rank(), get_world_size()
 
         def pick(tensor: Tensor, indices: Tensor) -> Tensor:
-            return tensor[indices.pin_memory().to(tensor.device, non_blocking=True) if tensor.is_cuda else indices]
+            return tensor[send_to(indices, tensor.device)]
 
         if world_size == 1:
             return pick(rows, order)

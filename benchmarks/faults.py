@@ -1,9 +1,10 @@
 """Interrupt a two-rank torchrun at random, again and again, and compare its end with an unbroken run's.
 
-    python benchmarks/faults.py [--faults 50]
+    python benchmarks/faults.py [--faults 200] [--only moco segment ...]
 
-SIGKILL or SIGTERM goes to a rank, a loader process, the launcher, or all of them. A third of the faults wait until a
-checkpoint is being written. torchrun may restart the ranks itself; whenever it exits, the same command is run again.
+The faults are spread over a run of each method and task. SIGKILL or SIGTERM goes to a rank, a loader process, the
+launcher, or all of them. A third of the faults wait until a checkpoint is being written. torchrun may restart the ranks
+itself; whenever it exits, the same command is run again.
 """
 
 import argparse
@@ -19,10 +20,15 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+import drawn_images
 import measure
 import psutil
 
-FLAGS = "--model ws_mini4 --input_size 16 --bs 8 --log_every 1 --save_every 3 --eval_every 20 --eval_images 100"
+from diptych.models.methods import METHODS
+
+FLAGS = "--model ws_mini4 --input_size 16 --bs 8 --log_every 1 --save_every 3 --eval_every 20"
+SMALL_VIT = "vit_tiny_patch16_224,embed_dim=24,depth=2,patch_size=4"
+RUNS = (*METHODS, "finetune", "segment")
 STEPS_PER_FAULT = 16
 PATIENCE = 180.0  # seconds
 KINDS = list(itertools.product((signal.SIGKILL, signal.SIGTERM), ("rank", "worker", "launcher", "everyone")))
@@ -42,10 +48,18 @@ def wait_until(condition: Callable[[], object], what: str, pause: float = 0.01) 
         time.sleep(pause)
 
 
+def command_words(name: str, classes: Path, masked: Path) -> list[str]:
+    if name in ("finetune", "segment"):
+        data = masked if name == "segment" else classes
+        return [name, *FLAGS.split(), "--data_path", str(data), "--init_weight", "random", "--val_fraction", "0.2"]
+    needs = {"mae": ["--model", SMALL_VIT], "distill": ["--teacher", "pixels"]}
+    return [*FLAGS.split(), "--data_path", str(classes), "--method", name, *needs.get(name, [])]
+
+
 class Run:
-    def __init__(self, folder: Path, steps: int) -> None:
+    def __init__(self, folder: Path, steps: int, words: list[str]) -> None:
         self.folder, self.launches = folder, 0
-        self.command = [*measure.torchrun(2, "--max-restarts", 2), "--exp_dir", str(folder), *FLAGS.split()]
+        self.command = [*measure.torchrun(2, "--max-restarts", 2), *words, "--exp_dir", str(folder)]
         self.command += ["--max_steps", str(steps), "--dataloader_workers", "1"]
         self.launch()
 
@@ -98,32 +112,44 @@ class Run:
         raise SystemExit(self.folder.with_suffix(".log").read_text()[-3000:])
 
 
+def break_run(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
+    """Counts the signals by their kind, and those that met a save."""
+    whole, broken, steps = top / "whole", top / "broken", STEPS_PER_FAULT * (faults + 2)
+    dealt: Counter[str] = Counter()
+    in_saves = 0
+    top.mkdir()
+    try:
+        Run(whole, steps, words).finish()
+        run, kinds = Run(broken, steps, words), itertools.cycle(rng.sample(KINDS, len(KINDS)))
+        while (count := dealt.total() - dealt["SIGTERM to worker"]) < faults:
+            number, target = next(kinds)
+            in_saves += run.interrupt(number, target, count % 3 == 0, rng)
+            dealt[f"{number.name} to {target}"] += 1
+        run.finish()
+        left = processes_of(broken) + list(broken.glob(".*partial"))
+    finally:
+        for process in processes_of(whole) + processes_of(broken):
+            process.kill()
+    if left:
+        raise SystemExit(f"Left behind: {left}")
+    measure.require_same_run(whole, broken)
+    return dealt + Counter({"while a checkpoint was being written": in_saves})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50, help="that end a launch; ignored signals come on top")
+    parser.add_argument("--faults", type=int, default=200, help="that end a launch; ignored signals come on top")
+    parser.add_argument("--only", nargs="+", default=RUNS, choices=RUNS)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng, dealt, in_saves = random.Random(args.seed), Counter(), 0
+    rng, dealt = random.Random(args.seed), Counter()
+    shares = Counter(itertools.islice(itertools.cycle(args.only), args.faults))
     with tempfile.TemporaryDirectory() as temporary:
-        whole, broken = Path(temporary, "whole"), Path(temporary, "broken")
-        steps = STEPS_PER_FAULT * (args.faults + 2)
-        try:
-            Run(whole, steps).finish()
-            run, kinds = Run(broken, steps), itertools.cycle(rng.sample(KINDS, len(KINDS)))
-            while (count := dealt.total() - dealt["SIGTERM to worker"]) < args.faults:
-                number, target = next(kinds)
-                in_saves += run.interrupt(number, target, count % 3 == 0, rng)
-                dealt[f"{number.name} to {target}"] += 1
-            run.finish()
-            left = processes_of(broken) + list(broken.glob(".*partial"))
-        finally:
-            for process in processes_of(whole) + processes_of(broken):
-                process.kill()
-        print(f"{dict(dealt)}\n{in_saves} while a checkpoint was being written; {run.launches} launches of torchrun")
-        if left:
-            raise SystemExit(f"Left behind: {left}")
-        measure.require_same_run(whole, broken)
-        print(f"{steps} steps: the same bits and the same logged losses; no process or temporary file is left.")
+        data = drawn_images.draw(Path(temporary), 100, 32)
+        for name, faults in shares.items():
+            dealt += break_run(Path(temporary, name), command_words(name, *data), faults, rng)
+            print(f"{name}, {faults} faults: the same bits and logged losses, and nothing left behind.", flush=True)
+    print(dict(dealt))
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def compare_training(name: str, data: Path, size: int, batch: int, seconds: floa
     native, documented, tuned, ours, bare, standardized = means
 
     work, speed = f"MoCo, resnet18, {name} at {size} px, batch {batch}", ours["images_per_sec"]
-    targets = (2.5, 2) if size == 32 else (2.5 if native["bf16"] else 1.3, 1.05)
+    targets = (2.5, 2) if size == 32 else (2.5 if native["bf16"] else 1.3, 1.8 if native["bf16"] else 1.05)
     row(work, speed, documented["images_per_sec"], "lightly as documented", targets[0])
     row(work, speed, tuned["images_per_sec"], "lightly tuned", targets[1])
     row(work, speed, bare["images_per_sec"], "our step on ready tensors", 0.9 if size != 32 else 0)
@@ -130,7 +130,7 @@ def time_bare_step(path: str, seconds: float) -> dict:
     values = read_recipe(path)
     settings = Settings.from_values(values)
     task = get_task(settings.run.method)
-    source, feed = task.open_splits(settings.data, 0).train, build.build_feed(settings)
+    source, feed = task.open_splits(settings.data, 0).train, build.build_feed(settings, task)
 
     def stepper_for(model: str) -> Stepper:
         changed = Settings.from_values(values | {"model": model})

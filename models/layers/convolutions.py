@@ -11,7 +11,10 @@ Windows = list[tuple[slice, ...]]
 
 
 def _moments(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Each output channel's mean and unbiased deviation, in a fraction of `torch.std_mean`'s time."""
+    """Each output channel's mean and unbiased deviation. On a CPU, in a fraction of `torch.std_mean`'s time."""
+    if not weight.is_cpu and weight[0].numel() > 1:
+        std, mean = torch.std_mean(weight, tuple(range(1, weight.ndim)), keepdim=True)
+        return mean, std.clamp_min_(1e-12)
     rows = weight.movedim(1, -1) if not weight.is_contiguous() else weight  # channels-last flattens without a copy
     rows = rows.flatten(1)
     count, shape = rows.shape[1], (-1,) + (1,) * (weight.ndim - 1)
@@ -35,15 +38,16 @@ class _Taps(torch.autograd.Function):
             ctx.save_for_backward(weight)
             return taps
         mean, std = _moments(weight)
-        taps = (taps - mean).mul_((std + EPS).reciprocal())
-        ctx.save_for_backward(weight, taps, mean, std)
+        scale = (std + EPS).reciprocal()
+        taps = (taps - mean).mul_(scale)
+        ctx.save_for_backward(weight, taps, mean, std, scale)
         return taps
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         if ctx.standardize:
-            weight, taps, mean, std = ctx.saved_tensors
-            count, scale = weight[0].numel(), (std + EPS).reciprocal()
+            weight, taps, mean, std, scale = ctx.saved_tensors
+            count = weight[0].numel()
             slope = -scale * (grad * taps).sum_to_size(std.shape) / (max(count - 1, 1) * std)
             total = (weight * slope).sub_(scale * grad.sum_to_size(std.shape) / count + slope * mean)
         else:

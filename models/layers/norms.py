@@ -1,6 +1,6 @@
 """BatchNorm over groups of a fixed size, so that one device computes what eight do."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from diptych import dist
 from diptych.configs.errors import UserError
+
+# On a GPU, a smaller group takes less time to copy than its own kernels take to launch. An estimate, from copies at
+# 1 TB/s and 5 microseconds a launch.
+LARGE_GROUP_BYTES = 2**21
 
 
 class _GroupedBatchNormFn(torch.autograd.Function):
@@ -30,14 +34,15 @@ class _GroupedBatchNormFn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, centres, scales = ctx.saved_tensors
-        grad_x, grad_affine, wanted = torch.empty_like(x), centres.new_zeros(2, x.shape[1]), [True] * 3
+        grad_x, affine_parts, wanted = torch.empty_like(x), [], [True] * 3
         groups = zip(*(whole.chunk(len(centres)) for whole in (grad_x, grad_y, x)), centres, scales)
-        for target, grad, part, centre, scale in reversed(list(groups)):  # the order in which autograd would add
+        for target, grad, part, centre, scale in groups:
             grad_part, *affine = torch.ops.aten.native_batch_norm_backward(
                 grad, part, weight, None, None, centre, scale, True, ctx.eps, wanted
             )
             target.copy_(grad_part)
-            grad_affine += torch.stack(affine)
+            affine_parts += affine
+        grad_affine = torch.stack(affine_parts).view(len(centres), 2, -1).sum(0)
         return grad_x, *(grad_affine if weight is not None else (None, None)), None, None, None
 
 
@@ -68,48 +73,62 @@ class GroupedBatchNorm(_BatchNorm):
         if self.frozen or not self.training:
             y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)
         else:
-            across_ranks = self.group_size is None and dist.get_world_size() > 1
             groups = len(x) // self.group_size if self.group_size and len(x) % self.group_size == 0 else 1
-            if across_ranks or torch.compiler.is_compiling():
-                y, mean_gc, var_gc = self._by_formula(x, groups, across_ranks)
-            else:
-                y, mean_gc, var_gc = (self._side_by_side if x.is_cuda else self._group_by_group)(x, groups)
-            self.seen += torch.stack([mean_gc, var_gc, torch.ones_like(var_gc)]).detach().sum(1)
+            # The groups' means, their variances, and a row of ones that counts them. At momentum 1, a kernel replaces
+            # the first two.
+            statistics_3gc = self.seen.new_ones(3, groups, self.num_features)
+            y = self._choose_way(x, groups)(x, statistics_3gc[0], statistics_3gc[1])
+            self.seen += statistics_3gc.sum(1) if groups > 1 else statistics_3gc[:, 0]
         return y if self.act is None or self.drop is None else self.act(self.drop(y))
 
-    def _group_by_group(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
-        """A kernel call for each group, which then fits a CPU's cache. Momentum 1 makes it report its statistics."""
-        means, variances = (self.seen.new_zeros(groups, self.num_features) for _ in range(2))
-        if groups == 1:
-            y = F.batch_norm(x, means[0], variances[0], self.weight, self.bias, True, 1.0, self.eps)
-            return y, means, variances
+    @property
+    def _spans_ranks(self) -> bool:
+        return self.group_size is None and dist.get_world_size() > 1
+
+    def _choose_way(self, x: Tensor, groups: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """All give the same result, and write each group's statistics into `means_gc` and `variances_gc`."""
+        if torch.compiler.is_compiling():
+            return self._by_formula
+        if self._spans_ranks:
+            return self._by_formula if x.is_cpu else self._synchronized
+        has_small_groups = groups > 1 and x.nbytes < groups * LARGE_GROUP_BYTES
+        return self._side_by_side if has_small_groups and not x.is_cpu else self._group_by_group
+
+    def _group_by_group(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
+        """A kernel call for each group, which then fits a CPU's cache."""
+        if len(means_gc) == 1:
+            return F.batch_norm(x, means_gc[0], variances_gc[0], self.weight, self.bias, True, 1.0, self.eps)
         if not x.is_contiguous(memory_format=torch.channels_last):
             x = x.contiguous()  # given `out`, the kernel is silently wrong for any layout but these two
-        return _GroupedBatchNormFn.apply(x, self.weight, self.bias, means, variances, self.eps), means, variances
+        return _GroupedBatchNormFn.apply(x, self.weight, self.bias, means_gc, variances_gc, self.eps)
 
-    def _side_by_side(self, x: Tensor, groups: int) -> tuple[Tensor, Tensor, Tensor]:
-        """One kernel call, with the groups as further channels: a GPU would wait on many small launches."""
-        means, variances = (self.seen.new_zeros(groups * self.num_features) for _ in range(2))
+    def _side_by_side(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
+        """One kernel call, with the groups as further channels. That costs two copies in each direction."""
+        groups = len(means_gc)
         weight, bias = (p.repeat(groups) if self.affine else None for p in (self.weight, self.bias))
         last = x.movedim(1, -1)
         wide = last.reshape(groups, -1, self.num_features).transpose(0, 1).flatten(1)
-        y = F.batch_norm(wide, means, variances, weight, bias, True, 1.0, self.eps)
-        y = y.view(-1, groups, self.num_features).transpose(0, 1).reshape(last.shape).movedim(-1, 1)
-        return y, means.view(groups, -1), variances.view(groups, -1)
+        y = F.batch_norm(wide, means_gc.view(-1), variances_gc.view(-1), weight, bias, True, 1.0, self.eps)
+        return y.view(-1, groups, self.num_features).transpose(0, 1).reshape(last.shape).movedim(-1, 1)
 
-    def _by_formula(self, x: Tensor, groups: int, across_ranks: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _synchronized(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
+        return dist.sync_batch_norm(x, self.weight, self.bias, means_gc[0], variances_gc[0], self.eps)
+
+    def _by_formula(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
         last = x.movedim(1, -1)
-        x_gnc = last.reshape(groups, -1, self.num_features).to(self.seen.dtype)
+        x_gnc = last.reshape(len(means_gc), -1, self.num_features).to(self.seen.dtype)
         mean = x_gnc.mean(1, keepdim=True)
         var, count = (x_gnc - mean).square().mean(1, keepdim=True), x_gnc.shape[1]
-        if across_ranks:
+        if self._spans_ranks:
             means, variances = dist.concat_all_gather_with_grad(torch.cat([mean, var], 1)).split(1, 1)
             mean = means.mean(0, keepdim=True)
             var, count = (variances + (means - mean).square()).mean(0, keepdim=True), count * len(means)
+        means_gc.copy_(mean[:, 0].detach())
+        variances_gc.copy_(var[:, 0].detach() * (count / max(count - 1, 1)))
         y = (x_gnc - mean) * (var + self.eps).rsqrt()
         if self.affine:
             y = torch.addcmul(self.bias, y, self.weight)
-        return y.to(x.dtype).reshape(last.shape).movedim(-1, 1), mean[:, 0], var[:, 0] * (count / max(count - 1, 1))
+        return y.to(x.dtype).reshape(last.shape).movedim(-1, 1)
 
 
 def group_batch_norms(module: nn.Module, group_size: int | None) -> None:

@@ -127,7 +127,7 @@ class Method(nn.Module):
 @torch.no_grad()
 def update_ema(average: list[Tensor], online: list[Tensor], momentum: float, ok: Tensor) -> None:
     """`average = momentum * average + (1 - momentum) * online`, in fused kernels, if `ok`."""
-    if ok.is_cuda:
+    if not ok.is_cpu:
         steps = list(torch._foreach_sub(online, average))
         torch._foreach_mul_(steps, ok.to(average[0].dtype) * (1 - momentum))
         torch._foreach_add_(average, steps)

@@ -96,7 +96,7 @@ class DINO(MomentumMethod):
             count = max(1, int(view_rng.uniform(LEAST_MASKED, MOST_MASKED) * patches))
             numbers_bvs[place] = shuffled_with_rectangles_first(self.grid, count, view_rng)[:slots]
             weights_bvs[place][:count] = 1 / count
-        numbers = torch.from_numpy(numbers_bvs).to(views[0].device, non_blocking=True)
+        numbers = dist.send_to(torch.from_numpy(numbers_bvs), views[0].device)
         return Inputs([*views, numbers, torch.from_numpy(weights_bvs).to(views[0], non_blocking=True)])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:

@@ -76,7 +76,8 @@ class Distill(Method):
         if self.teacher is None:
             return Inputs([images_bchw, self.cached_targets[labels]])
         others_bchw, _ = BatchShuffleDDP.shuffle(images_bchw, int(rng.integers(2**32)))
-        shares_b = torch.from_numpy(own_rows(rng.random(dist.get_world_size() * len(labels)))).to(images_bchw)
+        draws_b = torch.from_numpy(own_rows(rng.random(dist.get_world_size() * len(labels))))
+        shares_b = dist.send_to(draws_b.to(images_bchw.dtype), images_bchw.device)
         return Inputs([images_bchw.lerp(others_bchw, shares_b.view(-1, 1, 1, 1))])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:

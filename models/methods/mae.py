@@ -100,7 +100,7 @@ class MAE(Method):
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         (images_bchw,) = views
         draws_bn = own_rows(rng.random((dist.get_world_size() * len(images_bchw), math.prod(self.grid))))
-        order_bn = torch.from_numpy(draws_bn.argsort(1)).to(images_bchw.device, non_blocking=True)
+        order_bn = dist.send_to(torch.from_numpy(draws_bn.argsort(1)), images_bchw.device)
         return Inputs([images_bchw, order_bn[:, : self.keep], order_bn[:, self.keep :]])
 
     def encode_visible(self, images_bchw: Tensor, visible_bn: Tensor) -> Tensor:

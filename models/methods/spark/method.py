@@ -81,7 +81,7 @@ class SparK(Method):
         """Masks are drawn for the global batch, so an image's mask does not depend on the rank that holds it."""
         (images_bchw,) = views
         draws_bn = own_rows(rng.random((dist.get_world_size() * len(images_bchw), self.grid[0] * self.grid[1])))
-        order_bn = torch.from_numpy(draws_bn.argsort(1)).to(images_bchw.device, non_blocking=True)
+        order_bn = dist.send_to(torch.from_numpy(draws_bn.argsort(1)), images_bchw.device)
         return Inputs([images_bchw, order_bn[:, : self.keep], order_bn[:, self.keep :]])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from conftest import TINY, assert_same_run, losses, run_main
+from diptych.models.layers.norms import GroupedBatchNorm
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="NCCL needs a GPU for each rank")
@@ -41,3 +42,23 @@ def test_in_fp64_nccl_on_two_gpus_gives_the_run_of_one(method, run):
 @pytest.mark.parametrize("flags", [("--compile",), ("--accum_steps", 2), ("--dataloader_workers", 0)])
 def test_how_a_step_is_computed_changes_only_its_rounding(flags, run):
     assert_same_run(run("plain", "--precision", "fp64"), run("other", "--precision", "fp64", *flags), 1e-6)
+
+
+@two_gpus
+def test_synchronized_batch_norm_on_two_gpus_gives_the_run_of_one(run):
+    flags = ("--precision", "fp64", "--views_on", "loader", "--bn_group_size", "", "--sbn")
+    assert_same_run(run("one", *flags), run("two", *flags, ranks=2), 1e-8)
+
+
+@pytest.mark.parametrize("side", [4, 128])  # side by side, and group by group
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grouped_batch_norm_equals_the_cpus(side, dtype):
+    images, weights = torch.randn(2, 16, 32, side, side).to(dtype)
+    results = []
+    for device in ("cpu", "cuda"):
+        norm = GroupedBatchNorm(torch.nn.BatchNorm2d(32), 4).to(device)
+        x = images.to(device, memory_format=torch.channels_last, copy=True).requires_grad_()
+        y = norm(x)
+        y.backward(weights.to(device))
+        results.append([y, x.grad, norm.seen])
+    torch.testing.assert_close(*results, check_device=False, rtol=0.02, atol=0.02)
