@@ -52,7 +52,10 @@ def command_words(name: str, classes: Path, masked: Path) -> list[str]:
     if name in ("finetune", "segment"):
         data = masked if name == "segment" else classes
         return [name, *FLAGS.split(), "--data_path", str(data), "--init_weight", "random", "--val_fraction", "0.2"]
-    needs = {"mae": ["--model", SMALL_VIT], "distill": ["--teacher", "pixels"]}
+    teacher = classes.with_name("teacher")
+    if name == "distill":
+        measure.run(*measure.MAIN, *FLAGS.split(), "--data_path", classes, "--max_steps", 4, "--exp_dir", teacher)
+    needs = {"mae": ["--model", SMALL_VIT], "distill": ["--teacher", str(teacher)]}
     return [*FLAGS.split(), "--data_path", str(classes), "--method", name, *needs.get(name, [])]
 
 
