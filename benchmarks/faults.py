@@ -61,7 +61,7 @@ def command_words(name: str, classes: Path, masked: Path) -> list[str]:
 
 class Run:
     def __init__(self, folder: Path, steps: int, words: list[str]) -> None:
-        self.folder, self.launches = folder, 0
+        self.folder = folder
         self.command = [*measure.torchrun(2, "--max-restarts", 2), *words, "--exp_dir", str(folder)]
         self.command += ["--max_steps", str(steps), "--dataloader_workers", "1"]
         self.launch()
@@ -70,7 +70,6 @@ class Run:
         environment = os.environ | {"TMPDIR": str(self.folder.parent)}  # for what a killed torchrun leaves there
         with open(self.folder.with_suffix(".log"), "a") as log:
             self.launcher = subprocess.Popen(self.command, stdout=log, stderr=log, env=environment)
-        self.launches += 1
 
     def family(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
         """The live ranks and their loader processes. Launches again if torchrun has given up."""

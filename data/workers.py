@@ -24,7 +24,7 @@ import numpy as np
 
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import is_out_of_memory
-from diptych.data.spawned import SpawnedWorker, attempt
+from diptych.data.spawned import Outcome, SpawnedWorker, attempt
 
 PREFETCH = 2  # jobs in flight for each worker
 CAN_FORK = sys.platform == "linux"
@@ -103,7 +103,7 @@ class ForkedWorker:
         self.busy_slots.append(self.free_slots.popleft())
         self.connection.send((job, self.busy_slots[-1]))
 
-    def receive(self) -> tuple[Any, Exception | None]:
+    def receive(self) -> Outcome:
         """The oldest job's result, or its failure."""
         parts = [np.empty(size, np.uint8) for size in self.connection.recv()]
         self.free_slots.append(self.busy_slots.popleft())

@@ -97,7 +97,8 @@ class DINO(MomentumMethod):
             numbers_bvs[place] = shuffled_with_rectangles_first(self.grid, count, view_rng)[:slots]
             weights_bvs[place][:count] = 1 / count
         numbers = dist.send_to(torch.from_numpy(numbers_bvs), views[0].device)
-        return Inputs([*views, numbers, torch.from_numpy(weights_bvs).to(views[0], non_blocking=True)])
+        weights = dist.send_to(torch.from_numpy(weights_bvs).to(views[0].dtype), views[0].device)
+        return Inputs([*views, numbers, weights])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
         """The teacher's logits are `t0`, `t1`, …; the student's are `s0`, …, made from its features `f0`, …."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diptych import dist
 from diptych.models.losses import cosines, lejepa_loss
 from diptych.models.methods.base import Encodings, Inputs, Metrics
 from diptych.models.methods.joint import MULTI_CROP, JointEmbedding, JointSettings, in_order
@@ -34,7 +35,8 @@ class LeJEPA(JointEmbedding):
 
     def prepare(self, views: list[Tensor], labels: Tensor, rng: np.random.Generator) -> Inputs:
         draws_dm = rng.standard_normal((self.projector.out_width, self.settings.sigreg_directions))
-        self.directions_dm = F.normalize(torch.from_numpy(draws_dm), dim=0).to(views[0], non_blocking=True)
+        directions_dm = F.normalize(torch.from_numpy(draws_dm), dim=0).to(views[0].dtype)
+        self.directions_dm = dist.send_to(directions_dm, views[0].device)
         return super().prepare(views, labels, rng)
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
