@@ -92,7 +92,8 @@ class Loader:
     ) -> None:
         self.source, self.train, self.seed = maker.source, maker.train, maker.seed
         self.batch_size, self.shuffle, self.consumed, self.stream = batch_size, shuffle, consumed, stream
-        self.workers = Workers(maker, workers)
+        self.pin = dist.get_device().type == "cuda"
+        self.workers = Workers(maker, workers, self.pin)
 
     def __len__(self) -> int:
         """The batches of one pass; in training, of one epoch."""
@@ -101,10 +102,10 @@ class Loader:
         return len(range(self.consumed, len(self.source), self.batch_size))
 
     def __iter__(self) -> Iterator[Batch]:
-        pin = dist.get_device().type == "cuda"
         for views, indices, skipped in self.workers.map(self._jobs()):
             tensors = [torch.from_numpy(array) for array in (*views, self.source.labels[indices], indices)]
-            *view_tensors, labels, shown = (tensor.pin_memory() if pin else tensor for tensor in tensors)
+            # What a worker wrote into a pinned slot stays where it is.
+            *view_tensors, labels, shown = (tensor.pin_memory() if self.pin else tensor for tensor in tensors)
             yield Batch(view_tensors, labels, shown, skipped)
 
     def close(self) -> None:

@@ -27,7 +27,7 @@ for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP"):
     if hasattr(signal, name):
         signal.signal(getattr(signal, name), signal.SIG_IGN)
 runpy.run_path(sys.argv[1])["register_package"]()
-from diptych.data.spawned import serve
+from diptych.data.workers.spawned import serve
 serve()
 """
 
@@ -45,7 +45,7 @@ class SpawnedWorker:
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self.introduction = pickle.dumps(function, protocol=5)  # goes before the first job
-        command = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[1] / "checkout.py")]
+        command = [sys.executable, "-P", "-c", _PROGRAM, str(Path(__file__).parents[2] / "checkout.py")]
         environment = os.environ | {"OMP_NUM_THREADS": "1"}
         self.process: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         self.thread = ThreadPoolExecutor(1)
