@@ -1,15 +1,16 @@
 PYTHON ?= python3
-BIN = .venv/bin
+VENV ?= .venv
+BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-gpu check-gpu lint
+.PHONY: setup demo test test-lowest test-gpu check-gpu lint
 
-setup: .venv/.ready
+setup: $(VENV)/.ready
 
 # The editable install brings the `diptych` command and the dependencies.
-.venv/.ready: requirements.txt pyproject.toml
-	$(PYTHON) -m venv .venv
+$(VENV)/.ready: requirements.txt pyproject.toml
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --quiet --group dev --editable ".[onnx,dicom,heic,parquet,wandb,mlflow]"
+	$(BIN)/python -m pip install --quiet $(PINS) --group dev --editable ".[onnx,dicom,heic,parquet,wandb,mlflow]"
 	touch $@
 
 demo: setup
@@ -17,6 +18,12 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+# The tests in an environment of their own, where each "name>=X.Y" that we declare becomes "name==X.Y.*".
+test-lowest:
+	mkdir -p .venv-lowest
+	grep -ohE '[a-z][a-z0-9-]*>=[0-9.]+' requirements.txt pyproject.toml | sed 's/>=\(.*\)/==\1.*/' > .venv-lowest/pins.txt
+	$(MAKE) test VENV=.venv-lowest PINS="--constraint .venv-lowest/pins.txt"
 
 test-gpu: setup
 	DIPTYCH_TEST_GPU=1 $(BIN)/python -m pytest -q -rs -m gpu
