@@ -22,7 +22,7 @@ from diptych.models.backbones.features import with_features
 from diptych.models.backbones.joined import Adapter, JoinedEncoder, LayersAndLast, Standardize
 from diptych.models.backbones.raw_pixels import RawPixels
 from diptych.models.backbones.vit import for_one_size
-from diptych.models.layers.convolutions import Conv2d
+from diptych.models.layers.standardizing import standardizing_convolutions
 from diptych.models.methods.base import Method
 from diptych.utils import hardware
 
@@ -152,8 +152,7 @@ def prepare_for_inference(network: nn.Module) -> nn.Module:
 
 def _with_fixed_weights(network: nn.Module) -> Any:
     """Weights are standardized once, instead of for every batch."""
-    for layer in network.modules():
-        if isinstance(layer, Conv2d) and layer.standardize:
-            layer.weight.copy_(layer.effective_weight())
-            layer.standardize = False
+    for conv in standardizing_convolutions(network):
+        conv.weight.copy_(conv.effective_weight())
+        conv.standardize = False
     return network

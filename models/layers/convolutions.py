@@ -14,7 +14,7 @@ def _moments(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Each output channel's mean and unbiased deviation. On a CPU, in a fraction of `torch.std_mean`'s time."""
     if not weight.is_cpu and weight[0].numel() > 1:
         std, mean = torch.std_mean(weight, tuple(range(1, weight.ndim)), keepdim=True)
-        return mean, std.clamp_min_(1e-12)
+        return mean, std.clamp_min(1e-12)
     rows = weight.movedim(1, -1) if not weight.is_contiguous() else weight  # channels-last flattens without a copy
     rows = rows.flatten(1)
     count, shape = rows.shape[1], (-1,) + (1,) * (weight.ndim - 1)
@@ -48,8 +48,9 @@ class _Taps(torch.autograd.Function):
         if ctx.standardize:
             weight, taps, mean, std, scale = ctx.saved_tensors
             count = weight[0].numel()
-            slope = -scale * (grad * taps).sum_to_size(std.shape) / (max(count - 1, 1) * std)
-            total = (weight * slope).sub_(scale * grad.sum_to_size(std.shape) / count + slope * mean)
+            slope = scale * (grad * taps).sum_to_size(std.shape) / (-max(count - 1, 1) * std)
+            offset = (slope * mean).addcmul_(scale, grad.sum_to_size(std.shape), value=1 / count)
+            total = (weight * slope).sub_(offset)
         else:
             total, scale = torch.zeros_like(ctx.saved_tensors[0]), grad.new_ones(())
         for window, part in reversed(list(zip(ctx.windows, grad))) if ctx.windows else [(..., grad)]:
@@ -57,9 +58,20 @@ class _Taps(torch.autograd.Function):
         return total, None, None
 
 
+def _taps(weight: Tensor, windows: Windows, standardize: bool) -> Tensor:
+    """A compiler gets the plain formula. It fuses that itself, and torch 2.11's would give `_Taps` no gradient."""
+    if not torch.compiler.is_compiling():
+        return _Taps.apply(weight, windows, standardize)
+    taps = torch.stack([weight[window] for window in windows]) if windows else weight
+    if not standardize:
+        return taps
+    mean, std = _moments(weight)
+    return (taps - mean) / (std + EPS)
+
+
 def standardized(weight: Tensor) -> Tensor:
     """`(w - mean) / (std + 1e-5)` for each output channel."""
-    return _Taps.apply(weight, [], True)
+    return _taps(weight, [], True)
 
 
 class Linear(nn.Linear):
@@ -73,6 +85,7 @@ class Conv2d(nn.Conv2d):
     """A convolution that can standardize its weights, and that skips taps which only ever meet padding."""
 
     standardize = False
+    ready_weight: Tensor | None = None  # see standardizing.py
 
     @classmethod
     def adopt(cls, conv: nn.Conv2d, standardize: bool) -> "Conv2d":
@@ -88,6 +101,8 @@ class Conv2d(nn.Conv2d):
         return conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.padding == (0, 0) and conv.in_channels < 16
 
     def effective_weight(self) -> Tensor:
+        if self.ready_weight is not None:
+            return self.ready_weight
         return standardized(self.weight) if self.standardize else self.weight
 
     def _first_taps(self, axis: int, extent: int) -> list[int]:
@@ -115,7 +130,9 @@ class Conv2d(nn.Conv2d):
         """On a 1x1 or 2x2 map, a 3x3 convolution is one matrix product with a ninth or four ninths of the work."""
         batch, _, height, width = x_bchw.shape
         windows = [(slice(None), slice(i, i + height), slice(j, j + width)) for i in rows for j in columns]
-        taps_pohwi = _Taps.apply(self.weight.permute(0, 2, 3, 1), windows, self.standardize)
+        is_ready = self.ready_weight is not None
+        weight = self.effective_weight() if is_ready else self.weight
+        taps_pohwi = _taps(weight.permute(0, 2, 3, 1), windows, self.standardize and not is_ready)
         y = F.linear(x_bchw.permute(0, 2, 3, 1).flatten(1), taps_pohwi.flatten(2).flatten(0, 1))
         return y.view(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
 

@@ -11,39 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from diptych import dist
 from diptych.configs.errors import UserError
+from diptych.models.layers.norm_kernels import GroupByGroupFn, SideBySideFn
 
 # On a GPU, a smaller group takes less time to copy than its own kernels take to launch. An estimate, from copies at
 # 1 TB/s and 5 microseconds a launch.
 LARGE_GROUP_BYTES = 2**21
-
-
-class _GroupedBatchNormFn(torch.autograd.Function):
-    """Each group writes into its part of one result. Joining them afterwards costs a copy, and fragments the heap."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, means: Tensor, variances: Tensor, eps: float
-    ) -> Tensor:
-        y, (centres, scales) = torch.empty_like(x), means.new_empty(2, *means.shape)
-        for part, mean, var, *out in zip(x.chunk(len(means)), means, variances, y.chunk(len(means)), centres, scales):
-            torch.native_batch_norm(part, weight, bias, mean, var, True, 1.0, eps, out=tuple(out))
-        ctx.save_for_backward(x, weight, centres, scales)
-        ctx.eps = eps
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, centres, scales = ctx.saved_tensors
-        grad_x, affine_parts, wanted = torch.empty_like(x), [], [True] * 3
-        groups = zip(*(whole.chunk(len(centres)) for whole in (grad_x, grad_y, x)), centres, scales)
-        for target, grad, part, centre, scale in groups:
-            grad_part, *affine = torch.ops.aten.native_batch_norm_backward(
-                grad, part, weight, None, None, centre, scale, True, ctx.eps, wanted
-            )
-            target.copy_(grad_part)
-            affine_parts += affine
-        grad_affine = torch.stack(affine_parts).view(len(centres), 2, -1).sum(0)
-        return grad_x, *(grad_affine if weight is not None else (None, None)), None, None, None
 
 
 class GroupedBatchNorm(_BatchNorm):
@@ -70,6 +42,8 @@ class GroupedBatchNorm(_BatchNorm):
         self.train(norm.training)
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.is_mps:  # Apple's kernel gives wrong gradients for channels-last maps (pytorch issue 175189)
+            x = x.contiguous()
         if self.frozen or not self.training:
             y = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, False, 0.0, self.eps)
         else:
@@ -87,7 +61,7 @@ class GroupedBatchNorm(_BatchNorm):
 
     def _choose_way(self, x: Tensor, groups: int) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         """All give the same result, and write each group's statistics into `means_gc` and `variances_gc`."""
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or x.is_mps:
             return self._by_formula
         if self._spans_ranks:
             return self._by_formula if x.is_cpu else self._synchronized
@@ -100,16 +74,11 @@ class GroupedBatchNorm(_BatchNorm):
             return F.batch_norm(x, means_gc[0], variances_gc[0], self.weight, self.bias, True, 1.0, self.eps)
         if not x.is_contiguous(memory_format=torch.channels_last):
             x = x.contiguous()  # given `out`, the kernel is silently wrong for any layout but these two
-        return _GroupedBatchNormFn.apply(x, self.weight, self.bias, means_gc, variances_gc, self.eps)
+        return GroupByGroupFn.apply(x, self.weight, self.bias, means_gc, variances_gc, self.eps)
 
     def _side_by_side(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
         """One kernel call, with the groups as further channels. That costs two copies in each direction."""
-        groups = len(means_gc)
-        weight, bias = (p.repeat(groups) if self.affine else None for p in (self.weight, self.bias))
-        last = x.movedim(1, -1)
-        wide = last.reshape(groups, -1, self.num_features).transpose(0, 1).flatten(1)
-        y = F.batch_norm(wide, means_gc.view(-1), variances_gc.view(-1), weight, bias, True, 1.0, self.eps)
-        return y.view(-1, groups, self.num_features).transpose(0, 1).reshape(last.shape).movedim(-1, 1)
+        return SideBySideFn.apply(x, self.weight, self.bias, means_gc, variances_gc, self.eps)
 
     def _synchronized(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
         return dist.sync_batch_norm(x, self.weight, self.bias, means_gc[0], variances_gc[0], self.eps)

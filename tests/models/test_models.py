@@ -15,6 +15,7 @@ from diptych.models.backbones.encoders import get_encoder
 from diptych.models.heads import MLP
 from diptych.models.layers.convolutions import Conv2d, Linear, StemPool
 from diptych.models.layers.norms import GroupedBatchNorm, RunningStatistics
+from diptych.models.layers.standardizing import standardized_together
 
 YES, NO = torch.tensor(True), torch.tensor(False)
 
@@ -41,6 +42,21 @@ def test_convolutions_that_skip_padding_or_standardize_follow_the_formula(kernel
         if standardize:
             w = (w - w.mean((1, 2, 3), keepdim=True)) / (w.std((1, 2, 3), keepdim=True) + 1e-5)
         assert_same_function(conv(x), F.conv2d(x, w, None, stride, kernel // 2), [x, conv.weight])
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("side", [2, 6])
+def test_standardizing_convolutions_together_changes_no_result_or_gradient(layout, side):
+    shapes = [(2, 18, 3), (18, 2, 1), (2, 2, 3), (2, 5, 3), (5, 4, 1)]  # the first four have filters of 18 numbers
+    convolutions = [Conv2d.adopt(nn.Conv2d(*shape, padding=shape[2] // 2, bias=False), True) for shape in shapes]
+    network = nn.Sequential(*convolutions).double().to(memory_format=layout)
+    network[2].requires_grad_(False)
+    x = torch.randn(3, 2, side, side, dtype=torch.float64, requires_grad=True)
+    with standardized_together(convolutions, torch.float64):
+        assert [conv.ready_weight.requires_grad for conv in network] == [True, True, False, True, True]
+        together = network(x)
+    assert all(conv.ready_weight is None for conv in network)
+    assert_same_function(together, network(x), [x, *(p for p in network.parameters() if p.requires_grad)])
 
 
 def narrow_shortcut_gradients():
@@ -91,7 +107,11 @@ def test_each_way_of_grouping_is_batch_norm_on_each_group(way, shape):
         lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
     ],
 )
-def test_grouping_holds_for_any_memory_layout_and_an_in_place_activation(lay_out, affine):
+@pytest.mark.parametrize("large_on_a_gpu", [None, 0, 2**30])  # the CPU's way, and each of a GPU's
+def test_grouping_holds_for_any_memory_layout_and_an_in_place_activation(lay_out, affine, large_on_a_gpu, monkeypatch):
+    if large_on_a_gpu is not None:
+        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+        monkeypatch.setattr("diptych.models.layers.norms.LARGE_GROUP_BYTES", large_on_a_gpu)
     plain = nn.BatchNorm2d(5, affine=affine).double()
     x = lay_out(torch.randn(12, 5, 3, 4, dtype=torch.float64)).requires_grad_()
     for leave in (torch.Tensor.contiguous, lay_out):  # the gradient arrives in a layout of its own
