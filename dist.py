@@ -52,13 +52,8 @@ class PeerError(Exception):
 def initialize(timeout: float = 600.0) -> None:
     """Join the ranks that torchrun started: NCCL on GPUs, gloo on CPUs. They stay joined until the process ends."""
     global _device, _store, _host_group, _hosts
-    if torch.cuda.is_available():
-        if get_local_world_size() > torch.cuda.device_count():
-            raise UserError(
-                f"{get_local_world_size()} ranks were started on a node with {torch.cuda.device_count()} GPUs. "
-                "Lower --nproc_per_node, or set CUDA_VISIBLE_DEVICES= to use the CPU."
-            )
-        _device = torch.device("cuda", get_local_rank())
+    _device = _choose_device()
+    if _device.type == "cuda":
         torch.cuda.set_device(_device)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         _start_following_launcher()
@@ -78,6 +73,26 @@ def initialize(timeout: float = 600.0) -> None:
         td.init_process_group("gloo", store=_store, rank=rank, world_size=world_size, timeout=wait)
     _hosts = gather_object(socket.gethostname())
     atexit.register(finalize)
+
+
+def _choose_device() -> torch.device:
+    if asked := os.environ.get("DIPTYCH_DEVICE"):
+        if asked.lower() not in ("cpu", "mps"):
+            raise UserError(f"DIPTYCH_DEVICE cannot be '{asked}'. Set it to cpu or mps, or unset it to use CUDA.")
+        device = torch.device(asked.lower())
+        if device.type == "mps" and not torch.backends.mps.is_available():
+            raise UserError("DIPTYCH_DEVICE is mps, but torch finds no Apple GPU here. Unset it.")
+        if device.type == "mps" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise UserError("Apple's GPU serves one rank. Start without torchrun, or unset DIPTYCH_DEVICE.")
+        return device
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if get_local_world_size() > torch.cuda.device_count():
+        raise UserError(
+            f"{get_local_world_size()} ranks were started on a node with {torch.cuda.device_count()} GPUs. "
+            "Lower --nproc_per_node, or set DIPTYCH_DEVICE=cpu to use the CPU."
+        )
+    return torch.device("cuda", get_local_rank())
 
 
 def _agree_on_prefix(store: Any, rank: int, world_size: int) -> str:
@@ -153,6 +168,8 @@ def get_device() -> torch.device:
 
 def send_to(tensor: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor's copy on `device`. A plain `.to` would make the host wait until the GPU has done all its work."""
+    if device.type == "mps":  # it may read the tensor after its memory has been used again, unless the host waits
+        return tensor.to(device)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 

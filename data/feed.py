@@ -34,7 +34,7 @@ class Feed:
     def _copy(self, tensors: list[Tensor]) -> list[Tensor]:
         """The host runs ahead of a GPU, so on a stream of their own the copies overlap the previous step."""
         if self.stream is None:
-            return [tensor.to(self.device, non_blocking=True) for tensor in tensors]
+            return [dist.send_to(tensor, self.device) for tensor in tensors]
         with torch.cuda.stream(self.stream):
             copies = [tensor.to(self.device, non_blocking=True) for tensor in tensors]
         current = torch.cuda.current_stream()

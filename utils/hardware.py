@@ -10,11 +10,13 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diptych import dist
 from diptych.configs.errors import UserError
 
 _OUT_OF_MEMORY = ("allocate memory", "Insufficient memory", "bad_alloc")  # as torch, OpenCV and C++ put it
+GPUS = ("cuda", "mps")
 KEPT_BYTES = 2**30
 USUAL_KEPT_BYTES = 2**25  # the limit that glibc reaches by itself; the current one cannot be read
 
@@ -41,9 +43,11 @@ def fit_workers(device: torch.device) -> int:
 
 
 def unusable_gpu_warning(devices: Path = Path("/dev")) -> str | None:
-    """What to say if this machine has an NVIDIA GPU that torch cannot use, and that nobody has hidden on purpose."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """What to say if this machine has a GPU that the run does not use, and that nobody has hidden on purpose."""
+    if os.environ.get("DIPTYCH_DEVICE") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
+    if torch.backends.mps.is_available():
+        return "This Mac has a GPU, but the run uses the CPU. Set DIPTYCH_DEVICE to mps to try the GPU, or else to cpu."
     if torch.cuda.is_available() or not any(devices.glob("nvidia[0-9]*")):
         return None
     built = f"for CUDA {torch.version.cuda}, which may need a newer driver" if torch.version.cuda else "without CUDA"
@@ -61,8 +65,11 @@ def configured(deterministic: bool = False) -> Iterator[None]:
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     configure(deterministic)
+    # The fused attention kernels are deterministic only in the mode that fails at any operation which is not.
+    needs_plain_attention = deterministic and dist.get_device().type == "cuda"
     try:
-        yield
+        with sdpa_kernel(SDPBackend.MATH) if needs_plain_attention else contextlib.nullcontext():
+            yield
     finally:
         torch.set_num_threads(threads)
         torch.backends.cudnn.benchmark = autotuning
@@ -75,7 +82,7 @@ def configure(deterministic: bool = False) -> None:
     """Threads depend on cores and ranks alone, never on workers, because their number changes a sum's rounding."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
     set_by_torchrun = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ and dist.get_local_world_size() > 1
-    if dist.get_device().type == "cpu":
+    if dist.get_device().type != "cuda":
         torch.set_num_threads(int(asked) if asked.isdecimal() and int(asked) and not set_by_torchrun else _threads())
         _keep_freed_blocks(KEPT_BYTES)
         return
@@ -103,6 +110,8 @@ def _keep_freed_blocks(up_to_bytes: int) -> None:
 def has_native_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":  # the first generations of Apple's chips emulate it
+        return False
     with contextlib.suppress(OSError):
         return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
@@ -121,7 +130,19 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=precision in ("bf16", "fp16"))
 
 
+def compute_dtype(precision: str) -> torch.dtype:
+    """What convolutions and matrix products work in."""
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, weight_dtype(precision))
+
+
+def float64_device() -> torch.device:
+    """For the work that needs double precision, which Apple's GPU lacks."""
+    return torch.device("cpu") if dist.get_device().type == "mps" else dist.get_device()
+
+
 def weight_dtype(precision: str) -> torch.dtype:
+    if precision == "fp64" and dist.get_device().type == "mps":
+        raise UserError("Apple's GPU has no fp64. Choose another --precision, or set DIPTYCH_DEVICE=cpu.")
     return torch.float64 if precision == "fp64" else torch.float32
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from diptych.utils.hardware import GPUS
+
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -26,8 +28,9 @@ def keeping_random_state(device: torch.device) -> Iterator[None]:
     """Python's, NumPy's and torch's global generators go on afterwards as if nothing had been drawn."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
+    is_gpu = device.type in GPUS
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device], device_type=device.type) if is_gpu else torch.random.fork_rng([]):
             yield
     finally:
         random.setstate(python_state)

@@ -32,7 +32,7 @@ class Probe:
 
     def __init__(self, source: Source, labelled: bool, inputs: InputSettings, compute: ComputeSettings) -> None:
         self.inputs = inputs
-        batch = BATCH_IMAGES * dist.get_world_size() if dist.get_device().type == "cpu" else None
+        batch = BATCH_IMAGES * dist.get_world_size() if dist.get_device().type != "cuda" else None
         self.evaluator = Evaluator(inputs, compute, batch)
         self.batches = [copy.deepcopy(batch) for batch in self.evaluator.batches(source)]
         self.pixels = self.evaluator.collect(RawPixels(), self.batches)

@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych import dist
 from diptych.engine.classify.confidence import calibrate, class_weights
 from diptych.engine.evaluation.scores import BLOCK
 from diptych.engine.evaluation.splits import fold_masks, stratified_sample
+from diptych.utils import hardware
 
 DECAYS = (1.0, 0.1, 0.03, 0.01, 0.003, 0.001, 0.0001)  # each fit starts from the one before
 USUAL_DECAY = 0.01  # where the labels are too few to choose by
@@ -144,7 +144,7 @@ class _Standardised:
 
     def __init__(self, examples: Examples) -> None:
         self.examples = examples
-        self.device = dist.get_device()
+        self.device = hardware.float64_device()
         self.dtype = torch.float64 if examples.features_nd.dtype == np.float64 else torch.float32
         count, self.width = len(examples.rows), examples.features_nd.shape[1]
         self.mean_d = torch.stack([block.double().sum(0) for block in examples.blocks()]).sum(0) / count

@@ -42,7 +42,7 @@ log = logging.getLogger("diptych")
 START_UP_SECONDS = 5.0  # Python's start and the imports, which came before this module's clock
 UNLABELLED_PROBE = 96  # images, enough for the features' means and deviations
 # Labelled images are scored once for every candidate, so their number follows the budget.
-PROBE_PER_MINUTE = {"cpu": 32, "cuda": 500}
+PROBE_PER_MINUTE = {"cpu": 32, "mps": 32, "cuda": 500}
 LARGEST_PROBE = 2000
 
 

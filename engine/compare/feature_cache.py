@@ -84,6 +84,7 @@ def _machine(evaluator: Evaluator) -> list[Any]:
     """What the stored speed depends on."""
     on_gpu = evaluator.device.type == "cuda"
     device = torch.cuda.get_device_name(evaluator.device) if on_gpu else platform.node()
+    device += " mps" * (evaluator.device.type == "mps")
     return [device, dist.get_world_size(), torch.get_num_threads(), evaluator.batch_size, evaluator.workers]
 
 

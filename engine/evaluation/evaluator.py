@@ -134,8 +134,7 @@ class Evaluator:
         return metrics
 
     def normalized(self, images_bhwc: Tensor) -> Tensor:
-        images_bhwc = images_bhwc.to(self.device, non_blocking=True)
-        return normalize(images_bhwc, self.inputs.mean, self.inputs.std, self.dtype)
+        return normalize(dist.send_to(images_bhwc, self.device), self.inputs.mean, self.inputs.std, self.dtype)
 
 
 def _as_float(images_bhwc: Tensor) -> Tensor:

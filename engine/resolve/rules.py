@@ -85,7 +85,7 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
         check_settings(draft.settings(), method, len(source))
         return draft
 
-    if uses_recipe and has_budget and dist.get_device().type == "cpu":
+    if uses_recipe and has_budget and dist.get_device().type != "cuda":
         # A CPU's minutes allow few steps, so time the cheapest run, and make it only as much larger as they afford.
         cheapest = Draft(draft.values, draft.reasons)
         resnet18.scale_to_budget(cheapest, flags, stats, len(source), cheapest_steps=0)
@@ -113,7 +113,7 @@ def _resolve_batch(draft: Draft, method: type[Method], images: int) -> None:
     batch = min(256, max(32, _power_of_two(images / 64)))
     reason = f"64 or more steps an epoch of {images:,} images, within 32 to 256"
     most_on_cpu = max(8, _power_of_two(CPU_BATCH_PIXELS / math.prod(draft["input_size"])))
-    if dist.get_device().type == "cpu" and batch > most_on_cpu:
+    if dist.get_device().type != "cuda" and batch > most_on_cpu:
         batch = most_on_cpu
         reason = "what a CPU's memory holds with ease at this size"
     unit = parts * (draft["bn_group_size"] or 2)

@@ -70,7 +70,7 @@ def choose_for_segmenter(
         reason = f"the images are about {typical[0]}x{typical[1]}; at most {LONGEST_SIDE}, in multiples of {unit}"
         draft.replace("input_size", [max(least, round(side / unit) * unit) for side in sides], reason)
     _turn_if_there_is_no_up(draft, source, PixelFormat(stats.channels, stats.value_range))
-    _choose_batch(draft, 8 if dist.get_device().type == "cpu" else 16, len(source))
+    _choose_batch(draft, 16 if dist.get_device().type == "cuda" else 8, len(source))
     draft.rate_share = 2.0 if weights.backbone is None else 5.0
     if weights.backbone is not None:
         freeze_first_blocks(draft, weights, 3 / 4, "the first quarter stays as it is, which also makes a step faster")

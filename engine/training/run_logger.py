@@ -109,9 +109,7 @@ class RunLogger:
         return step in (1, self.steps) or step % self.every == 0
 
     def flush(self) -> None:
-        tensors = [
-            value.double() for *_, metrics in self.pending for value in metrics.values() if isinstance(value, Tensor)
-        ]
+        tensors = [value for *_, metrics in self.pending for value in metrics.values() if isinstance(value, Tensor)]
         numbers = iter(torch.stack(tensors).tolist() if tensors else [])
         pending, self.pending = self.pending, []
         for step, lr, metrics in pending:

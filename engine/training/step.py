@@ -14,6 +14,7 @@ from diptych import dist
 from diptych.configs.sections import ComputeSettings, OptimizerSettings
 from diptych.engine.run.checkpoint import Checkpoint
 from diptych.models.layers.norms import RunningStatistics
+from diptych.models.layers.standardizing import standardized_together, standardizing_convolutions
 from diptych.models.methods.base import Encodings, Inputs, Method, Metrics
 from diptych.utils import hardware
 from diptych.utils.optim.optimizers import load_optimizer, make_optimizer, step_if
@@ -42,6 +43,9 @@ class Stepper:
         self.optimizer = make_optimizer(optimizer.opt, groups, beta2=optimizer.ada or 0.999)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.statistics = RunningStatistics(method)
+        # A CPU is faster a convolution at a time, and a compiler fuses the kernels itself.
+        one_at_a_time = self.device.type == "cpu" or compute.compile or compute.grad_checkpoint
+        self.joint_convolutions = [] if one_at_a_time else standardizing_convolutions(method)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
 
     def train_step(self, step: int, views: list[Tensor], labels: Tensor) -> Metrics:
@@ -118,7 +122,10 @@ class Stepper:
 
     def _encode(self, model: nn.Module, step: int, number: int, part: list[Tensor]) -> Encodings:
         self._reseed(step, number)
-        with hardware.autocast(self.precision, self.device):
+        with (
+            standardized_together(self.joint_convolutions, hardware.compute_dtype(self.precision)),
+            hardware.autocast(self.precision, self.device),
+        ):
             encodings = model(part)
         return {name: rows.to(hardware.weight_dtype(self.precision)) for name, rows in encodings.items()}
 
@@ -128,8 +135,8 @@ class Stepper:
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        if self.device.type in hardware.GPUS:
+            torch.get_device_module(self.device).manual_seed(seed)
 
     @contextlib.contextmanager
     def _sharing_gradients(self, now: bool) -> Iterator[None]:

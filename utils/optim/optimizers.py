@@ -30,8 +30,11 @@ def make_optimizer(name: str, groups: list[dict[str, Any]], beta2: float = 0.999
 
 def step_if(optimizer: Optimizer, ok: Tensor) -> None:
     """The fused kernels read the flag on the device, so the host does not wait for it."""
-    optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
-    optimizer.step()
+    if not ok.is_mps:
+        optimizer.found_inf = (~ok).float()  # type: ignore[attr-defined]
+        optimizer.step()
+    elif ok:  # Apple's kernels do not promise to read it
+        optimizer.step()
 
 
 def _for_fused_kernels(state: dict[str, Any]) -> dict[str, Any]:
