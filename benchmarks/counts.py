@@ -1,22 +1,25 @@
 """What a step would cost on a GPU, in operators and in bytes moved, beside plain PyTorch. It needs no GPU.
 
-    python benchmarks/counts.py [--profile]
+    python benchmarks/counts.py [PHOTOS] [--profile]
 
 ResNet-50 at 224 px, batch 256, channels-last, in bf16. An operator on a list of tensors counts once, as does one that
 is several kernels. Its bytes are those of its arguments and results. The count stops at an operator that would make the
-host wait.
+host wait. With a folder of photographs, the cost of loading follows.
 """
 
 import argparse
 import copy
+import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import measure  # noqa: F401 (it makes the checkout importable)
 
 # isort: split
 import fake_gpu
+import loading
 import timm.optim
 import torch
 import torch.nn.functional as F
@@ -31,7 +34,7 @@ from diptych.engine.run.checkpoint import load_checkpoint
 from diptych.engine.training import build
 from diptych.engine.training.tasks import get_task
 from diptych.models.backbones.encoders import get_encoder
-from diptych.models.layers.norms import group_batch_norms
+from diptych.models.layers import norms
 from diptych.models.parameter_groups import parameter_groups
 from diptych.utils.optim.optimizers import make_optimizer, step_if
 
@@ -53,9 +56,9 @@ def plain_resnet() -> nn.Module:
     return on_device(network)
 
 
-def our_resnet(group_size: int) -> nn.Module:
+def our_resnet(group_size: int | None) -> nn.Module:
     network = get_encoder("resnet50", input_size=(SIZE, SIZE))
-    group_batch_norms(network, group_size)
+    norms.group_batch_norms(network, group_size)
     return on_device(network).train()
 
 
@@ -132,16 +135,32 @@ def count(work: Work) -> Counts:
     return counts
 
 
+def count_passes() -> dict[str, tuple[Counts, Counts]]:
+    def ours(group_size: int | None) -> Counts:
+        return count(forward_and_backward(our_resnet(group_size)))
+
+    plain = count(forward_and_backward(plain_resnet()))
+    rows = {
+        "forward and backward, one BatchNorm group": (ours(BATCH), plain),
+        "the same in 8 groups": (ours(BATCH // 8), plain),
+    }
+    with mock.patch.object(norms, "LARGE_GROUP_BYTES", math.inf):
+        rows["those, if every layer copied its groups side by side"] = (ours(BATCH // 8), plain)
+    synchronized = nn.SyncBatchNorm.convert_sync_batchnorm(plain_resnet())
+    with fake_gpu.as_one_of_several(8):
+        rows["`--sbn`, against `SyncBatchNorm`"] = (ours(None), count(forward_and_backward(synchronized)))
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("photos", type=Path, nargs="?", help="a flat folder of 256 or more")
     parser.add_argument("--profile", action="store_true", help="also the most frequent operators of each row")
     args = parser.parse_args()
     small_run = settings_of_a_small_run()
     with fake_gpu.as_the_device():
-        plain_pass, plain_step = count(forward_and_backward(plain_resnet())), count(plain_moco_step())
-        rows = {
-            "forward and backward, one BatchNorm group": (count(forward_and_backward(our_resnet(BATCH))), plain_pass),
-            "the same in 8 groups": (count(forward_and_backward(our_resnet(BATCH // 8))), plain_pass),
+        plain_step = count(plain_moco_step())
+        rows = count_passes() | {
             "a MoCo step, `resnet50`, one group": (count(our_moco_step(small_run, "resnet50", BATCH)), plain_step),
             "the same with `ws_resnet50`": (count(our_moco_step(small_run, "ws_resnet50", BATCH)), plain_step),
             "that in 8 groups": (count(our_moco_step(small_run, "ws_resnet50", BATCH // 8)), plain_step),
@@ -158,6 +177,8 @@ def main() -> None:
         )
     for title, (ours, _) in rows.items() if args.profile else ():
         print(f"{title}: {', '.join(f'{name} {calls}' for name, calls in ours.operators.most_common(12))}")
+    if args.photos:
+        loading.print_table(args.photos)
 
 
 if __name__ == "__main__":

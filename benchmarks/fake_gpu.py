@@ -23,6 +23,19 @@ NO_KERNEL = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_str
 WRITE_ONLY = ("copy_", "zero_", "fill_")  # they do not read their first argument
 
 
+def _per_channel(x: torch.Tensor, count: int) -> tuple[torch.Tensor, ...]:
+    return tuple(x.new_empty(x.shape[1], dtype=torch.float32) for _ in range(count))
+
+
+CUDA_ONLY = {  # SyncBatchNorm's kernels, and the shapes of their results
+    "batch_norm_stats": lambda x, *_: _per_channel(x, 2),
+    "batch_norm_gather_stats_with_counts": lambda x, *_: _per_channel(x, 2),
+    "batch_norm_elemt": lambda x, *_: torch.empty_like(x),
+    "batch_norm_backward_reduce": lambda x, *_: _per_channel(x, 4),
+    "batch_norm_backward_elemt": lambda x, *_: torch.empty_like(x),
+}
+
+
 class WouldFail(Exception):
     """On a GPU, this operator would raise or make the host wait."""
 
@@ -46,7 +59,8 @@ class Counts(TorchDispatchMode):
         if not any(tensor.is_meta for tensor in given) and kwargs.get("device") != DEVICE:
             return operator(*args, **kwargs)
         self._check(operator, name, given, args, kwargs)
-        result = None if name.startswith("_fused_") else operator(*args, **kwargs)  # those only work in place
+        # The fused optimizers only work in place.
+        result = None if name.startswith("_fused_") else CUDA_ONLY.get(name, operator)(*args, **kwargs)
         if not operator.is_view and name not in NO_KERNEL:
             read = _tensors(args[1:] if name in WRITE_ONLY else args)
             self.operators[name] += 1
@@ -91,5 +105,23 @@ def as_the_device() -> Iterator[None]:
         mock.patch("torch.autocast", lambda *args, **kwargs: contextlib.nullcontext()),
         mock.patch("torch.optim.optimizer._get_fused_kernels_supported_devices", lambda: [DEVICE.type]),
         mock.patch("torch.utils._foreach_utils._get_foreach_kernels_supported_devices", lambda: [DEVICE.type]),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def as_one_of_several(ranks: int) -> Iterator[None]:
+    """Inside, SyncBatchNorm and --sbn take their paths for several GPUs. The exchanges do nothing and are not counted.
+
+    Both would wait at each layer, to see whether a rank's batch is empty. They skip that as they do in a CUDA graph.
+    """
+    exchanges = mock.Mock(**{"get_world_size.return_value": ranks, "is_initialized.return_value": True})
+    with (
+        mock.patch.object(dist, "td", exchanges),
+        mock.patch("torch.distributed", exchanges),
+        mock.patch("torch.nn.modules._functions.dist", exchanges),
+        mock.patch("torch._C._get_privateuse1_backend_name", lambda: DEVICE.type),  # SyncBatchNorm accepts that
+        mock.patch("torch.cuda.is_available", lambda: True),
+        mock.patch("torch.cuda.is_current_stream_capturing", lambda: True),
     ):
         yield

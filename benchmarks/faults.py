@@ -5,6 +5,9 @@
 The faults are spread over a run of each method and task. SIGKILL or SIGTERM goes to a rank, a loader process, the
 launcher, or all of them. A third of the faults wait until a checkpoint is being written. torchrun may restart the ranks
 itself; whenever it exits, the same command is run again.
+
+`auto` plans by the clock, so no two searches are alike. It must keep all that it had found before each fault, and each
+network that it trained must have the bits of its printed plain command, run unbroken.
 """
 
 import argparse
@@ -12,26 +15,34 @@ import contextlib
 import itertools
 import os
 import random
+import shlex
 import signal
 import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import drawn_images
 import measure
 import psutil
 
+from diptych.engine.auto.runs import plain_command
+from diptych.engine.commands.auto import START_UP_SECONDS
+from diptych.engine.run.checkpoint import NEWEST, load_checkpoint
+from diptych.engine.run.search_file import read_search
 from diptych.models.methods import METHODS
 
 FLAGS = "--model ws_mini4 --input_size 16 --bs 8 --log_every 1 --save_every 3 --eval_every 20"
 SMALL_VIT = "vit_tiny_patch16_224,embed_dim=24,depth=2,patch_size=4"
-RUNS = (*METHODS, "finetune", "segment")
+RUNS = (*METHODS, "finetune", "segment", "auto")
 STEPS_PER_FAULT = 16
+SECONDS_PER_FAULT = 8  # of a search's budget
+LEAST_BUDGET_SECONDS = 120  # with less, a search trains only one network
 PATIENCE = 180.0  # seconds
 KINDS = list(itertools.product((signal.SIGKILL, signal.SIGTERM), ("rank", "worker", "launcher", "everyone")))
+Family = tuple[list[psutil.Process], list[psutil.Process]]
 
 
 def processes_of(folder: Path) -> list[psutil.Process]:
@@ -53,25 +64,29 @@ def command_words(name: str, classes: Path, masked: Path) -> list[str]:
         data = masked if name == "segment" else classes
         return [name, *FLAGS.split(), "--data_path", str(data), "--init_weight", "random", "--val_fraction", "0.2"]
     teacher = classes.with_name("teacher")
-    if name == "distill":
-        measure.run(*measure.MAIN, *FLAGS.split(), "--data_path", classes, "--max_steps", 4, "--exp_dir", teacher)
+    if name in ("distill", "auto"):
+        flags = (*FLAGS.split(), "--input_size", 32, "--data_path", classes, "--max_steps", 4)
+        measure.run(*measure.MAIN, *flags, "--exp_dir", teacher)
+    if name == "auto":
+        return [name, "--data_path", str(classes), "--eval_path", str(classes), "--init_weight", str(teacher)]
     needs = {"mae": ["--model", SMALL_VIT], "distill": ["--teacher", str(teacher)]}
     return [*FLAGS.split(), "--data_path", str(classes), "--method", name, *needs.get(name, [])]
 
 
 class Run:
-    def __init__(self, folder: Path, steps: int, words: list[str]) -> None:
+    def __init__(self, folder: Path, words: list[str]) -> None:
         self.folder = folder
         self.command = [*measure.torchrun(2, "--max-restarts", 2), *words, "--exp_dir", str(folder)]
-        self.command += ["--max_steps", str(steps), "--dataloader_workers", "1"]
+        self.command += ["--dataloader_workers", "1"]
         self.launch()
 
     def launch(self) -> None:
         environment = os.environ | {"TMPDIR": str(self.folder.parent)}  # for what a killed torchrun leaves there
+        environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(self.folder.parent / "no downloads")}
         with open(self.folder.with_suffix(".log"), "a") as log:
             self.launcher = subprocess.Popen(self.command, stdout=log, stderr=log, env=environment)
 
-    def family(self) -> tuple[list[psutil.Process], list[psutil.Process]]:
+    def family(self) -> Family:
         """The live ranks and their loader processes. Launches again if torchrun has given up."""
         if self.launcher.poll() == 0:
             raise SystemExit("The run finished before all faults were dealt.")
@@ -85,18 +100,24 @@ class Run:
     def rows(self) -> int:
         return (self.folder / "metrics.jsonl").read_bytes().count(b"\n")
 
-    def interrupt(self, number: int, target: str, during_save: bool, rng: random.Random) -> bool:
-        """Returns whether a checkpoint was half written at that moment."""
+    def wait_for_moment(self, target: str, during_save: bool, rng: random.Random) -> Family:
         wait_until(lambda: len(self.family()[1]) >= 2, "training to start")
-        ranks, workers = self.family()
-        partial = self.folder / ".checkpoint.pth.partial"
+        family = self.family()
         goal = self.rows() + rng.randrange(1, 7)
         wait_until(lambda: self.rows() >= goal, "some steps")
         time.sleep(rng.uniform(0, 0.05))
         if during_save:
-            wait_until(partial.exists, "a save", pause=0.0005)
-        saving, launcher = partial.exists(), psutil.Process(self.launcher.pid)
-        victims = {"rank": [rng.choice(ranks)], "worker": [rng.choice(workers)], "launcher": [launcher]}
+            wait_until(self.is_saving, "a save", pause=0.0005)
+        return family
+
+    def is_saving(self) -> bool:
+        return (self.folder / f".{NEWEST}.partial").exists()
+
+    def interrupt(self, number: int, target: str, during_save: bool, rng: random.Random) -> bool:
+        """Returns whether a checkpoint was half written at that moment."""
+        ranks, workers = self.wait_for_moment(target, during_save, rng)
+        saving, launcher = self.is_saving(), psutil.Process(self.launcher.pid)
+        victims = {"rank": [rng.choice(ranks)], "worker": rng.sample(workers, bool(workers)), "launcher": [launcher]}
         for victim in victims.get(target, [*ranks, *workers, launcher]):
             with contextlib.suppress(psutil.NoSuchProcess):
                 victim.send_signal(number)
@@ -114,28 +135,90 @@ class Run:
         raise SystemExit(self.folder.with_suffix(".log").read_text()[-3000:])
 
 
-def break_run(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
-    """Counts the signals by their kind, and those that met a save."""
-    whole, broken, steps = top / "whole", top / "broken", STEPS_PER_FAULT * (faults + 2)
+class Search(Run):
+    """A fault may meet it at any stage. `found` is what it has saved so far, and must never shrink."""
+
+    def __init__(self, folder: Path, words: list[str]) -> None:
+        self.found: dict[str, int] = {}
+        super().__init__(folder, words)
+
+    def wait_for_moment(self, target: str, during_save: bool, rng: random.Random) -> Family:
+        self.check_nothing_is_lost()
+        wait_until(self.has_resumed, "the search to start")
+        deadline = time.monotonic() + rng.uniform(0, SECONDS_PER_FAULT)
+        wait_until(lambda: time.monotonic() > deadline or (during_save and self.is_saving()), "a save", pause=0.0005)
+        wait_until(lambda: self.family()[target == "worker"], f"a {target}")
+        self.check_nothing_is_lost()
+        return self.family()
+
+    def has_resumed(self) -> bool:
+        ranks, _ = self.family()
+        with contextlib.suppress(psutil.Error):
+            return any(file.path == str(self.folder / ".lock") for rank in ranks for file in rank.open_files())
+        return False
+
+    def is_saving(self) -> bool:
+        return any(self.folder.glob(".*partial")) or any(self.folder.glob("*/.*partial"))
+
+    def check_nothing_is_lost(self) -> None:
+        if not (search := read_search(self.folder)):
+            found = {}
+        else:
+            found = {candidate.name: 1 for candidate in search.candidates} | {"seconds": int(search.seconds)}
+            for name, training in search.trainings.items():
+                found[f"{name}, planned for {training.flags['max_steps']} steps"] = int(training.state != "running")
+                if (self.folder / name / NEWEST).exists():
+                    found[f"{name}, saved step"] = load_checkpoint(self.folder / name / NEWEST).step
+        if lost := [name for name, count in self.found.items() if found.get(name, -1) < count]:
+            raise SystemExit(f"The search lost: {lost}")
+        self.found = found
+
+    def repeat_its_runs(self) -> None:
+        self.check_nothing_is_lost()
+        search = read_search(self.folder)
+        if not search.finished or not search.trainings:
+            raise SystemExit("The search is not finished, or trained nothing.")
+        measure.run(*measure.MAIN, "knn", "--data_path", *search.given["data_path"], "--init_weight", self.folder)
+        for name, training in search.trainings.items():
+            last_step = load_checkpoint(self.folder / name / NEWEST).step
+            _, *words = shlex.split(plain_command(training.flags | {"stop_after_steps": last_step}))
+            Run(self.folder.with_name(name), words).finish()
+            measure.require_same_run(self.folder.with_name(name), self.folder / name)
+
+
+def deal(run: Run, faults: int, kinds: Iterator[tuple[signal.Signals, str]], rng: random.Random) -> Counter[str]:
+    """Counts the signals by their kind, and those that met a save. The run then finishes."""
     dealt: Counter[str] = Counter()
     in_saves = 0
+    while (count := dealt.total() - dealt["SIGTERM to worker"]) < faults:
+        number, target = next(kinds)
+        in_saves += run.interrupt(number, target, count % 3 == 0, rng)
+        dealt[f"{number.name} to {target}"] += 1
+    run.finish()
+    if left := processes_of(run.folder) + list(run.folder.rglob(".*partial")):
+        raise SystemExit(f"Left behind: {left}")
+    return dealt + Counter({"while a file was being saved": in_saves})
+
+
+def break_run(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
+    whole, broken = top / "whole", top / "broken"
+    kinds = itertools.cycle(rng.sample(KINDS, len(KINDS)))
     top.mkdir()
     try:
-        Run(whole, steps, words).finish()
-        run, kinds = Run(broken, steps, words), itertools.cycle(rng.sample(KINDS, len(KINDS)))
-        while (count := dealt.total() - dealt["SIGTERM to worker"]) < faults:
-            number, target = next(kinds)
-            in_saves += run.interrupt(number, target, count % 3 == 0, rng)
-            dealt[f"{number.name} to {target}"] += 1
-        run.finish()
-        left = processes_of(broken) + list(broken.glob(".*partial"))
+        if words[0] == "auto":
+            minutes = max(LEAST_BUDGET_SECONDS, (START_UP_SECONDS + SECONDS_PER_FAULT) * faults) / 60
+            search = Search(broken, [*words, "--budget_minutes", str(minutes)])
+            dealt = deal(search, faults, kinds, rng)
+            search.repeat_its_runs()
+        else:
+            words = [*words, "--max_steps", str(STEPS_PER_FAULT * (faults + 2))]
+            Run(whole, words).finish()
+            dealt = deal(Run(broken, words), faults, kinds, rng)
+            measure.require_same_run(whole, broken)
+        return dealt
     finally:
         for process in processes_of(whole) + processes_of(broken):
             process.kill()
-    if left:
-        raise SystemExit(f"Left behind: {left}")
-    measure.require_same_run(whole, broken)
-    return dealt + Counter({"while a checkpoint was being written": in_saves})
 
 
 def main() -> None:
