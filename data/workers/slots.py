@@ -30,7 +30,7 @@ def write_result(result: Any, slot_file: BinaryIO) -> list[slice]:
 
     pickled = pickle.dumps(result, protocol=5, buffer_callback=stays_in_the_pickle)
     spans, start = [], 0
-    for part in (pickled, *arrays):
+    for part in (memoryview(pickled), *arrays):
         slot_file.seek(start)
         end = start + slot_file.write(part)
         spans.append(slice(start, end))

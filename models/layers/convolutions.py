@@ -129,7 +129,7 @@ class Conv2d(nn.Conv2d):
     def _as_matrix(self, x_bchw: Tensor, rows: list[int], columns: list[int]) -> Tensor:
         """On a 1x1 or 2x2 map, a 3x3 convolution is one matrix product with a ninth or four ninths of the work."""
         batch, _, height, width = x_bchw.shape
-        windows = [(slice(None), slice(i, i + height), slice(j, j + width)) for i in rows for j in columns]
+        windows: Windows = [(slice(None), slice(i, i + height), slice(j, j + width)) for i in rows for j in columns]
         is_ready = self.ready_weight is not None
         weight = self.effective_weight() if is_ready else self.weight
         taps_pohwi = _taps(weight.permute(0, 2, 3, 1), windows, self.standardize and not is_ready)
