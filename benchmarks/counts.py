@@ -154,7 +154,7 @@ def count_passes() -> dict[str, tuple[Counts, Counts]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("photos", type=Path, nargs="?", help="a flat folder of 256 or more")
+    parser.add_argument("photos", type=Path, nargs="?", help="a flat folder of photographs")
     parser.add_argument("--profile", action="store_true", help="also the most frequent operators of each row")
     args = parser.parse_args()
     small_run = settings_of_a_small_run()

@@ -25,6 +25,7 @@ WARM_BATCHES, TIMED_BATCHES = 5, 5
 def our_loader(photos: Path, views_on: str, batch: int, workers: int) -> Loader:
     maker = ViewMaker.from_config({"views_on": views_on}, (SIZE, SIZE))
     source = open_data([photos]).all
+    source = source.subset(np.arange(max(BATCH, len(source))) % len(source))
     return make_loader(source, PixelFormat(3, None), maker, batch_size=batch, train=True, workers=workers)
 
 
