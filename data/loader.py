@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -11,14 +12,19 @@ import torch
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.decoding.libraries import decoding_in_threads
 from diptych.data.order import shuffled_order, stand_ins, streamed_order, windowed_order
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
-from diptych.data.sources.stores import ParquetStore, ShardStore
+from diptych.data.sources.stores import ParquetStore, ShardStore, Store
 from diptych.data.workers import Workers
 
 Skipped = list[tuple[str, str]]  # (name, reason)
 Job = tuple[int, np.ndarray]  # (epoch, indices)
+
+MOST_THREADS = 4
+LEAST_THREADED_BYTES = 2**15  # of a file; a smaller one is decoded in about the time that handing it to a thread takes
+MOST_THREADED_BYTES = 2**22  # several larger ones at once might not fit into memory
 
 
 class Transform(Protocol):
@@ -38,6 +44,12 @@ class Batch:
     skipped: Skipped
 
 
+class _Loaded(NamedTuple):
+    pixels_hwc: np.ndarray
+    index: int  # of the image itself or its stand-in; -1 for a blank
+    skipped: dict[str, str]
+
+
 @dataclass(frozen=True)
 class _BatchMaker:
     """The part that runs in the workers."""
@@ -52,15 +64,31 @@ class _BatchMaker:
         epoch, indices = job
         shown: list[int] = []
         skipped: dict[str, str] = {}
+
+        def images(loaded: Iterable[_Loaded]) -> Iterator[np.ndarray]:
+            for image in loaded:
+                shown.append(image.index)
+                skipped.update(image.skipped)
+                yield image.pixels_hwc
+
         # Evaluation drops the rows of blanks afterwards. An empty batch takes its shapes from one.
         wanted = indices.tolist() or [-1]
-        images = (self._load(index, epoch, shown, skipped) for index in wanted)
-        views = self.transform(images, np.maximum(wanted, 0), self.seed, epoch)
+        with decoding_in_threads(partial(self._load, epoch), wanted, self._threads(wanted)) as loaded:
+            views = self.transform(images(loaded), np.maximum(wanted, 0), self.seed, epoch)
         real = np.array(shown) >= 0
         views = [np.ascontiguousarray(view if real.all() else view[real]) for view in views]
         return views, np.array(shown, np.int64)[real], list(skipped.items())
 
-    def _load(self, index: int, epoch: int, shown: list[int], skipped: dict[str, str]) -> np.ndarray:
+    def _threads(self, indices: list[int]) -> int:
+        """Without workers, the model's cores would stand idle. The stores of archives and Parquet serve one thread."""
+        threads = min(torch.get_num_threads(), MOST_THREADS, len(indices))  # torch has one in a worker
+        if threads == 1 or any(type(store) is not Store for store in self.source.stores):
+            return 1
+        sizes = [store.index.arrays["sizes"].item(row) for store, row in map(self.source.locate, indices)]
+        return threads if np.mean(sizes) >= LEAST_THREADED_BYTES and max(sizes) <= MOST_THREADED_BYTES else 1
+
+    def _load(self, epoch: int, index: int) -> _Loaded:
+        skipped: dict[str, str] = {}
         for candidate in self._candidates(index, epoch):
             try:
                 image_hwc = self.pixel_format.convert(self.source.read(candidate, self.transform.min_side))
@@ -69,15 +97,14 @@ class _BatchMaker:
             except Unreadable as error:
                 skipped[self.source.name(candidate)] = str(error)
                 continue
-            shown.append(candidate)
-            return image_hwc
+            return _Loaded(image_hwc, candidate, skipped)
         if self.train:
             name, reason = next(iter(skipped.items()))
             raise UserError(
                 f"None of {len(skipped)} images tried is readable ({name}: {reason}). Is the data still there?"
             )
-        shown.append(-1)
-        return np.zeros((8, 8, self.pixel_format.channels), np.float32 if self.pixel_format.value_range else np.uint8)
+        dtype = np.float32 if self.pixel_format.value_range else np.uint8
+        return _Loaded(np.zeros((8, 8, self.pixel_format.channels), dtype), -1, skipped)
 
     def _candidates(self, index: int, epoch: int) -> Iterator[int]:
         if index >= 0:

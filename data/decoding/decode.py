@@ -1,6 +1,5 @@
 """Bytes to pixels. The format is told by content, and the result is what a viewer shows, at the file's own depth."""
 
-import functools
 import io
 import math
 import os
@@ -27,6 +26,7 @@ from diptych.data.decoding.formats import (
 )
 from diptych.data.decoding.heic import decode_heic
 from diptych.data.decoding.jpeg import read_header
+from diptych.data.decoding.libraries import silenced_stderr
 from diptych.data.decoding.readings import interpreted
 from diptych.data.decoding.stacks import FIRST_FRAME, from_unnamed_axes
 
@@ -139,20 +139,9 @@ def _check_npy(file: BinaryIO, file_size: int) -> None:
     check_bytes(math.prod(shape) * dtype.itemsize, file_size, f"an array of shape {shape}")
 
 
-@functools.cache
-def _nowhere() -> int:
-    return os.open(os.devnull, os.O_WRONLY)
-
-
 def _decode_with_opencv(data: bytes, flags: int) -> np.ndarray | None:
-    """libjpeg and libpng print their complaints to descriptor 2, without a file name, and have no switch for it."""
-    console = os.dup(2)
-    try:
-        os.dup2(_nowhere(), 2)
+    with silenced_stderr():
         return cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    finally:
-        os.dup2(console, 2)
-        os.close(console)
 
 
 def _orientation(exif: bytes) -> int:
