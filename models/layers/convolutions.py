@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 EPS = 1e-5
+SHORT_ROW, SHORT_STRIDED_ROW = 3, 24  # pixels of the input, up to which `_ShortRowsConv` was measured to win
 Windows = list[tuple[slice, ...]]
 
 
@@ -74,6 +75,29 @@ def standardized(weight: Tensor) -> Tensor:
     return _taps(weight, [], True)
 
 
+class _ShortRowsConv(torch.autograd.Function):
+    """For a CPU in bf16. Where the output's rows are short, oneDNN takes two or three times as long for the weights'
+    gradient as one matrix product with the unfolded input does."""
+
+    @staticmethod
+    def forward(ctx: Any, x_bchw: Tensor, weight: Tensor, stride: tuple[int, int]) -> Tensor:
+        ctx.save_for_backward(x_bchw, weight)
+        ctx.stride = stride
+        return F.conv2d(x_bchw, weight, None, stride, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad_bchw: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        x_bchw, weight = ctx.saved_tensors
+        wanted = [ctx.needs_input_grad[0], False, False]
+        grad_x, _, _ = torch.ops.aten.convolution_backward(
+            grad_bchw, x_bchw, weight, None, ctx.stride, [1, 1], [1, 1], False, [0, 0], 1, wanted
+        )
+        padded_bhwc = F.pad(x_bchw.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
+        patches_bhwijc = padded_bhwc.unfold(1, 3, ctx.stride[0]).unfold(2, 3, ctx.stride[1]).movedim(3, -1)
+        grad_weight = grad_bchw.permute(0, 2, 3, 1).flatten(0, 2).T @ patches_bhwijc.flatten(3).flatten(0, 2)
+        return grad_x, grad_weight.view(len(weight), 3, 3, -1).permute(0, 3, 1, 2), None
+
+
 class Linear(nn.Linear):
     """A linear map with standardized weights."""
 
@@ -119,12 +143,21 @@ class Conv2d(nn.Conv2d):
             rows, columns = self._first_taps(0, height), self._first_taps(1, width)
             if rows and columns:
                 return self._as_matrix(x_bchw, rows, columns)
+            if self._has_short_rows(x_bchw):
+                return _ShortRowsConv.apply(x_bchw, self.effective_weight().bfloat16(), self.stride)
         if self.is_fragile(self):
             rows_apart, columns_apart = self.stride
             return F.conv2d(
                 x_bchw[..., ::rows_apart, ::columns_apart], self.effective_weight(), self.bias, groups=self.groups
             )
         return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
+
+    def _has_short_rows(self, x_bchw: Tensor) -> bool:
+        if not x_bchw.is_cpu or x_bchw.dtype != torch.bfloat16 or torch.compiler.is_compiling():
+            return False
+        is_usual = self.kernel_size == (3, 3) and self.padding == (1, 1)
+        learns = torch.is_grad_enabled() and self.weight.requires_grad
+        return is_usual and learns and x_bchw.shape[3] <= (SHORT_ROW if self.stride == (1, 1) else SHORT_STRIDED_ROW)
 
     def _as_matrix(self, x_bchw: Tensor, rows: list[int], columns: list[int]) -> Tensor:
         """On a 1x1 or 2x2 map, a 3x3 convolution is one matrix product with a ninth or four ninths of the work."""

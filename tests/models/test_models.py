@@ -45,6 +45,19 @@ def test_convolutions_that_skip_padding_or_standardize_follow_the_formula(kernel
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("stride", "size"), [(1, (3, 3)), (1, (7, 3)), (2, (6, 6)), (2, (5, 9)), ((1, 2), (4, 7))])
+def test_a_convolution_on_short_rows_in_bf16_has_torchs_gradients(stride, size, layout):
+    conv = Conv2d.adopt(nn.Conv2d(5, 6, 3, stride, 1, bias=False), False).to(memory_format=layout)
+    conv.weight.data.random_(-2, 3)  # small whole numbers, on which bf16 is exact
+    x = torch.randint(-2, 3, (3, 5, *size)).to(torch.bfloat16, memory_format=layout).requires_grad_()
+    found, expected = conv(x), F.conv2d(x.float(), conv.weight, None, stride, 1)
+    assert "ShortRows" in found.grad_fn.name() and torch.equal(found.float(), expected)
+    weights = torch.randint_like(expected, -1, 2)
+    gradients = (torch.autograd.grad(y, [x, conv.weight], weights.to(y.dtype)) for y in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("side", [2, 6])
 def test_standardizing_convolutions_together_changes_no_result_or_gradient(layout, side):
     shapes = [(2, 18, 3), (18, 2, 1), (2, 2, 3), (2, 5, 3), (5, 4, 1)]  # the first four have filters of 18 numbers
