@@ -46,7 +46,7 @@ class Batch:
 
 class _Loaded(NamedTuple):
     pixels_hwc: np.ndarray
-    index: int  # of the image itself or its stand-in; -1 for a blank
+    shown: int  # the index of the image itself or of its stand-in; -1 for a blank
     skipped: dict[str, str]
 
 
@@ -67,7 +67,7 @@ class _BatchMaker:
 
         def images(loaded: Iterable[_Loaded]) -> Iterator[np.ndarray]:
             for image in loaded:
-                shown.append(image.index)
+                shown.append(image.shown)
                 skipped.update(image.skipped)
                 yield image.pixels_hwc
 
