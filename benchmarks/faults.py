@@ -42,7 +42,13 @@ SECONDS_PER_FAULT = 8  # of a search's budget
 LEAST_BUDGET_SECONDS = 120  # with less, a search trains only one network
 PATIENCE = 180.0  # seconds
 KINDS = list(itertools.product((signal.SIGKILL, signal.SIGTERM), ("rank", "worker", "launcher", "everyone")))
+MET_A_SAVE = "while a file was being saved"
 Family = tuple[list[psutil.Process], list[psutil.Process]]
+Kinds = Iterator[tuple[signal.Signals, str]]
+
+
+class FinishedEarly(Exception):
+    """The run finished while a fault was waiting for its moment."""
 
 
 def processes_of(folder: Path) -> list[psutil.Process]:
@@ -89,7 +95,7 @@ class Run:
     def family(self) -> Family:
         """The live ranks and their loader processes. Launches again if torchrun has given up."""
         if self.launcher.poll() == 0:
-            raise SystemExit("The run finished before all faults were dealt.")
+            raise FinishedEarly
         if self.launcher.returncode is not None:
             self.launch()
         with contextlib.suppress(psutil.Error):
@@ -186,39 +192,56 @@ class Search(Run):
             measure.require_same_run(self.folder.with_name(name), self.folder / name)
 
 
-def deal(run: Run, faults: int, kinds: Iterator[tuple[signal.Signals, str]], rng: random.Random) -> Counter[str]:
-    """Counts the signals by their kind, and those that met a save. The run then finishes."""
+def count_faults(dealt: Counter[str]) -> int:
+    """The signals that ended a launch."""
+    return dealt.total() - dealt["SIGTERM to worker"] - dealt[MET_A_SAVE]
+
+
+def deal(run: Run, faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
+    """Counts the signals by their kind, and those that met a save. The run then finishes, if it has not done so."""
     dealt: Counter[str] = Counter()
-    in_saves = 0
-    while (count := dealt.total() - dealt["SIGTERM to worker"]) < faults:
-        number, target = next(kinds)
-        in_saves += run.interrupt(number, target, count % 3 == 0, rng)
-        dealt[f"{number.name} to {target}"] += 1
-    run.finish()
-    if left := processes_of(run.folder) + list(run.folder.rglob(".*partial")):
-        raise SystemExit(f"Left behind: {left}")
-    return dealt + Counter({"while a file was being saved": in_saves})
-
-
-def break_run(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
-    whole, broken = top / "whole", top / "broken"
-    kinds = itertools.cycle(rng.sample(KINDS, len(KINDS)))
-    top.mkdir()
     try:
-        if words[0] == "auto":
-            minutes = max(LEAST_BUDGET_SECONDS, (START_UP_SECONDS + SECONDS_PER_FAULT) * faults) / 60
-            search = Search(broken, [*words, "--budget_minutes", str(minutes)])
-            dealt = deal(search, faults, kinds, rng)
-            search.repeat_its_runs()
-        else:
-            words = [*words, "--max_steps", str(STEPS_PER_FAULT * (faults + 2))]
-            Run(whole, words).finish()
-            dealt = deal(Run(broken, words), faults, kinds, rng)
-            measure.require_same_run(whole, broken)
+        with contextlib.suppress(FinishedEarly):
+            while count_faults(dealt) < faults:
+                number, target = next(kinds)
+                dealt[MET_A_SAVE] += run.interrupt(number, target, count_faults(dealt) % 3 == 0, rng)
+                dealt[f"{number.name} to {target}"] += 1
+        run.finish()
+        if left := processes_of(run.folder) + list(run.folder.rglob(".*partial")):
+            raise SystemExit(f"Left behind: {left}")
         return dealt
     finally:
-        for process in processes_of(whole) + processes_of(broken):
+        for process in processes_of(run.folder):
             process.kill()
+
+
+def break_run(top: Path, words: list[str], faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
+    words = [*words, "--max_steps", str(STEPS_PER_FAULT * (faults + 2))]
+    Run(top / "whole", words).finish()
+    dealt = deal(Run(top / "broken", words), faults, kinds, rng)
+    measure.require_same_run(top / "whole", top / "broken")
+    return dealt
+
+
+def break_search(top: Path, words: list[str], faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
+    minutes = max(LEAST_BUDGET_SECONDS, (START_UP_SECONDS + SECONDS_PER_FAULT) * faults) / 60
+    search = Search(top / "broken", [*words, "--budget_minutes", str(minutes)])
+    dealt = deal(search, faults, kinds, rng)
+    search.repeat_its_runs()
+    return dealt
+
+
+def break_runs(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
+    """A search may finish before it has met all its faults. A new one then takes the rest."""
+    break_one = break_search if words[0] == "auto" else break_run
+    kinds = itertools.cycle(rng.sample(KINDS, len(KINDS)))
+    dealt: Counter[str] = Counter()
+    while left := faults - count_faults(dealt):
+        more = break_one(Path(tempfile.mkdtemp(dir=top)), words, left, kinds, rng)
+        if not count_faults(more):
+            raise SystemExit("A run finished before it met any fault.")
+        dealt += more
+    return dealt
 
 
 def main() -> None:
@@ -232,7 +255,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         data = drawn_images.draw(Path(temporary), 100, 32)
         for name, faults in shares.items():
-            dealt += break_run(Path(temporary, name), command_words(name, *data), faults, rng)
+            dealt += break_runs(Path(temporary), command_words(name, *data), faults, rng)
             print(f"{name}, {faults} faults: the same bits and logged losses, and nothing left behind.", flush=True)
     print(dict(dealt))
 
