@@ -2,9 +2,9 @@
 
     python benchmarks/check_gpu.py [--out runs/check_gpu.html] [--rehearse]
 
-Each trains a small network, is stopped, and must resume to the bits of an unbroken run. Then come --compile, and the
-speed beside lightly. A failed check is shown with its traceback, and the others still run. `--rehearse` does the same
-on a CPU, with fewer images and without generating code, to check this program.
+Each trains a small network, is stopped, and must resume to the bits of an unbroken run. Then come loader workers,
+--compile, and the speed beside lightly. A failed check is shown with its traceback, and the others still run.
+`--rehearse` does the same on a CPU, with fewer images and without generating code, to check this program.
 """
 
 import argparse
@@ -76,6 +76,15 @@ def trains_and_resumes(command: Callable[..., Any], folder: Path, **flags: Any) 
     return "resumed to the same bits"
 
 
+def reads_what_workers_wrote(folder: Path, data: Path) -> str:
+    """These batches are large enough to stay in the workers' memory, which must not be filled again too soon."""
+    flags = SMALL_RUN | {"data_path": data, "bs": 32, "max_steps": 12, "log_every": 12}
+    for workers in (0, 2):
+        diptych.pretrain(exp_dir=folder / str(workers), **flags | {"dataloader_workers": workers})
+    measure.require_same_run(folder / "0", folder / "2")
+    return "the same bits as without"
+
+
 def compiles(folder: Path, data: Path, is_rehearsal: bool) -> str:
     flags = SMALL_RUN | {"data_path": data, "precision": "fp64", "max_steps": 2}
     diptych.pretrain(exp_dir=folder / "eager", **flags)
@@ -107,6 +116,7 @@ def list_checks(top: Path, is_rehearsal: bool) -> dict[str, Callable[[], str]]:
         title: functools.partial(trains_and_resumes, command, top / title, **{"data_path": classes, **flags})
         for title, (command, flags) in runs.items()
     }
+    checks["loader workers"] = functools.partial(reads_what_workers_wrote, top / "workers", classes)
     checks["--compile"] = functools.partial(compiles, top / "compile", classes, is_rehearsal)
     checks["speed"] = functools.partial(speed_beside_lightly, top / "speed", is_rehearsal)
     return checks

@@ -14,7 +14,7 @@ def test_the_rehearsal_passes_every_check_and_writes_its_page(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     page = (tmp_path / "page.html").read_text()
     assert result.returncode == 0, page
-    for title in (*METHODS, "finetune", "segment", "--compile", "speed"):
+    for title in (*METHODS, "finetune", "segment", "loader workers", "--compile", "speed"):
         assert f"<td>{title}</td><td>passed</td>" in page
 
 
