@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 EPS = 1e-5
-SHORT_ROW, SHORT_STRIDED_ROW = 3, 24  # pixels of the input, up to which `_ShortRowsConv` was measured to win
+# `_along_the_batch` was measured to win on a CPU in bf16, up to this width of the output and from this many images.
+SHORT_ROW, LONG_BATCH = 7, 16
 Windows = list[tuple[slice, ...]]
 
 
@@ -75,29 +76,6 @@ def standardized(weight: Tensor) -> Tensor:
     return _taps(weight, [], True)
 
 
-class _ShortRowsConv(torch.autograd.Function):
-    """For a CPU in bf16. Where the output's rows are short, oneDNN takes two or three times as long for the weights'
-    gradient as one matrix product with the unfolded input does."""
-
-    @staticmethod
-    def forward(ctx: Any, x_bchw: Tensor, weight: Tensor, stride: tuple[int, int]) -> Tensor:
-        ctx.save_for_backward(x_bchw, weight)
-        ctx.stride = stride
-        return F.conv2d(x_bchw, weight, None, stride, 1)
-
-    @staticmethod
-    def backward(ctx: Any, grad_bchw: Tensor) -> tuple[Tensor | None, Tensor, None]:
-        x_bchw, weight = ctx.saved_tensors
-        wanted = [ctx.needs_input_grad[0], False, False]
-        grad_x, _, _ = torch.ops.aten.convolution_backward(
-            grad_bchw, x_bchw, weight, None, ctx.stride, [1, 1], [1, 1], False, [0, 0], 1, wanted
-        )
-        padded_bhwc = F.pad(x_bchw.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1))
-        patches_bhwijc = padded_bhwc.unfold(1, 3, ctx.stride[0]).unfold(2, 3, ctx.stride[1]).movedim(3, -1)
-        grad_weight = grad_bchw.permute(0, 2, 3, 1).flatten(0, 2).T @ patches_bhwijc.flatten(3).flatten(0, 2)
-        return grad_x, grad_weight.view(len(weight), 3, 3, -1).permute(0, 3, 1, 2), None
-
-
 class Linear(nn.Linear):
     """A linear map with standardized weights."""
 
@@ -144,7 +122,7 @@ class Conv2d(nn.Conv2d):
             if rows and columns:
                 return self._as_matrix(x_bchw, rows, columns)
             if self._has_short_rows(x_bchw):
-                return _ShortRowsConv.apply(x_bchw, self.effective_weight().bfloat16(), self.stride)
+                return self._along_the_batch(x_bchw)
         if self.is_fragile(self):
             rows_apart, columns_apart = self.stride
             return F.conv2d(
@@ -153,11 +131,18 @@ class Conv2d(nn.Conv2d):
         return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
 
     def _has_short_rows(self, x_bchw: Tensor) -> bool:
-        if not x_bchw.is_cpu or x_bchw.dtype != torch.bfloat16 or torch.compiler.is_compiling():
+        if not (self.training and x_bchw.is_cpu and x_bchw.dtype == torch.bfloat16) or torch.compiler.is_compiling():
             return False
         is_usual = self.kernel_size == (3, 3) and self.padding == (1, 1)
-        learns = torch.is_grad_enabled() and self.weight.requires_grad
-        return is_usual and learns and x_bchw.shape[3] <= (SHORT_ROW if self.stride == (1, 1) else SHORT_STRIDED_ROW)
+        return is_usual and x_bchw.shape[3] <= SHORT_ROW * self.stride[1] and len(x_bchw) >= LONG_BATCH
+
+    def _along_the_batch(self, x_bchw: Tensor) -> Tensor:
+        """The batch becomes the last axis of one volume. oneDNN is fast on that long axis, and skips the taps on
+        padding in the two others. On a 3x3 map, that takes under half the time."""
+        x_1chwb = x_bchw.movedim(0, -1)[None].contiguous(memory_format=torch.channels_last_3d)
+        weight = self.effective_weight().bfloat16()
+        y_1chwb = F.conv3d(x_1chwb, weight[..., None], None, (*self.stride, 1), (1, 1, 0))
+        return y_1chwb.squeeze(0).movedim(-1, 0).contiguous(memory_format=torch.channels_last)
 
     def _as_matrix(self, x_bchw: Tensor, rows: list[int], columns: list[int]) -> Tensor:
         """On a 1x1 or 2x2 map, a 3x3 convolution is one matrix product with a ninth or four ninths of the work."""

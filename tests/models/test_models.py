@@ -1,6 +1,7 @@
 """Layers, norms, encoders and methods against plain PyTorch."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,13 +46,16 @@ def test_convolutions_that_skip_padding_or_standardize_follow_the_formula(kernel
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("stride", "size"), [(1, (3, 3)), (1, (7, 3)), (2, (6, 6)), (2, (5, 9)), ((1, 2), (4, 7))])
-def test_a_convolution_on_short_rows_in_bf16_has_torchs_gradients(stride, size, layout):
+@pytest.mark.parametrize(("stride", "size"), [(1, (3, 3)), (1, (9, 7)), (2, (6, 6)), (2, (5, 9)), ((1, 2), (4, 7))])
+def test_a_convolution_on_short_rows_in_bf16_has_torchs_results_and_gradients(stride, size, layout):
+    torch.manual_seed(0)
     conv = Conv2d.adopt(nn.Conv2d(5, 6, 3, stride, 1, bias=False), False).to(memory_format=layout)
     conv.weight.data.random_(-2, 3)  # small whole numbers, on which bf16 is exact
-    x = torch.randint(-2, 3, (3, 5, *size)).to(torch.bfloat16, memory_format=layout).requires_grad_()
-    found, expected = conv(x), F.conv2d(x.float(), conv.weight, None, stride, 1)
-    assert "ShortRows" in found.grad_fn.name() and torch.equal(found.float(), expected)
+    x = torch.randint(-2, 3, (17, 5, *size)).to(torch.bfloat16, memory_format=layout).requires_grad_()
+    with mock.patch.object(F, "conv3d", wraps=F.conv3d) as conv3d:
+        found = conv(x)
+    expected = F.conv2d(x.float(), conv.weight, None, stride, 1)
+    assert conv3d.called and torch.equal(found.float(), expected)
     weights = torch.randint_like(expected, -1, 2)
     gradients = (torch.autograd.grad(y, [x, conv.weight], weights.to(y.dtype)) for y in (found, expected))
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
