@@ -200,48 +200,50 @@ def count_faults(dealt: Counter[str]) -> int:
 def deal(run: Run, faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
     """Counts the signals by their kind, and those that met a save. The run then finishes, if it has not done so."""
     dealt: Counter[str] = Counter()
-    try:
-        with contextlib.suppress(FinishedEarly):
-            while count_faults(dealt) < faults:
-                number, target = next(kinds)
-                dealt[MET_A_SAVE] += run.interrupt(number, target, count_faults(dealt) % 3 == 0, rng)
-                dealt[f"{number.name} to {target}"] += 1
-        run.finish()
-        if left := processes_of(run.folder) + list(run.folder.rglob(".*partial")):
-            raise SystemExit(f"Left behind: {left}")
-        return dealt
-    finally:
-        for process in processes_of(run.folder):
-            process.kill()
+    with contextlib.suppress(FinishedEarly):
+        while count_faults(dealt) < faults:
+            number, target = next(kinds)
+            dealt[MET_A_SAVE] += run.interrupt(number, target, count_faults(dealt) % 3 == 0, rng)
+            dealt[f"{number.name} to {target}"] += 1
+    run.finish()
+    if left := processes_of(run.folder) + list(run.folder.rglob(".*partial")):
+        raise SystemExit(f"Left behind: {left}")
+    return dealt
 
 
 def break_run(top: Path, words: list[str], faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
     words = [*words, "--max_steps", str(STEPS_PER_FAULT * (faults + 2))]
     Run(top / "whole", words).finish()
     dealt = deal(Run(top / "broken", words), faults, kinds, rng)
+    if count_faults(dealt) < faults:
+        raise SystemExit("The run finished before all faults were dealt.")
     measure.require_same_run(top / "whole", top / "broken")
     return dealt
 
 
-def break_search(top: Path, words: list[str], faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
-    minutes = max(LEAST_BUDGET_SECONDS, (START_UP_SECONDS + SECONDS_PER_FAULT) * faults) / 60
-    search = Search(top / "broken", [*words, "--budget_minutes", str(minutes)])
-    dealt = deal(search, faults, kinds, rng)
-    search.repeat_its_runs()
-    return dealt
-
-
-def break_runs(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
+def break_searches(top: Path, words: list[str], faults: int, kinds: Kinds, rng: random.Random) -> Counter[str]:
     """A search may finish before it has met all its faults. A new one then takes the rest."""
-    break_one = break_search if words[0] == "auto" else break_run
-    kinds = itertools.cycle(rng.sample(KINDS, len(KINDS)))
     dealt: Counter[str] = Counter()
     while left := faults - count_faults(dealt):
-        more = break_one(Path(tempfile.mkdtemp(dir=top)), words, left, kinds, rng)
+        minutes = max(LEAST_BUDGET_SECONDS, (START_UP_SECONDS + SECONDS_PER_FAULT) * left) / 60
+        search = Search(Path(tempfile.mkdtemp(dir=top), "broken"), [*words, "--budget_minutes", str(minutes)])
+        more = deal(search, left, kinds, rng)
         if not count_faults(more):
-            raise SystemExit("A run finished before it met any fault.")
+            raise SystemExit("A search finished before it met any fault.")
+        search.repeat_its_runs()
         dealt += more
     return dealt
+
+
+def break_command(top: Path, words: list[str], faults: int, rng: random.Random) -> Counter[str]:
+    kinds = itertools.cycle(rng.sample(KINDS, len(KINDS)))
+    top.mkdir()
+    try:
+        return (break_searches if words[0] == "auto" else break_run)(top, words, faults, kinds, rng)
+    finally:
+        for log in top.rglob("*.log"):  # each run has one beside its folder
+            for process in processes_of(log.with_suffix("")):
+                process.kill()
 
 
 def main() -> None:
@@ -255,7 +257,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         data = drawn_images.draw(Path(temporary), 100, 32)
         for name, faults in shares.items():
-            dealt += break_runs(Path(temporary), command_words(name, *data), faults, rng)
+            dealt += break_command(Path(temporary, name), command_words(name, *data), faults, rng)
             print(f"{name}, {faults} faults: the same bits and logged losses, and nothing left behind.", flush=True)
     print(dict(dealt))
 

@@ -46,7 +46,9 @@ def test_convolutions_that_skip_padding_or_standardize_follow_the_formula(kernel
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize(("stride", "size"), [(1, (3, 3)), (1, (9, 7)), (2, (6, 6)), (2, (5, 9)), ((1, 2), (4, 7))])
+@pytest.mark.parametrize(
+    ("stride", "size"), [(1, (3, 3)), (1, (7, 3)), (1, (9, 7)), (2, (6, 6)), (2, (5, 9)), ((1, 2), (4, 7))]
+)
 def test_a_convolution_on_short_rows_in_bf16_has_torchs_results_and_gradients(stride, size, layout):
     torch.manual_seed(0)
     conv = Conv2d.adopt(nn.Conv2d(5, 6, 3, stride, 1, bias=False), False).to(memory_format=layout)
