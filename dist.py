@@ -7,12 +7,10 @@ _LAUNCHER = os.getppid()  # noted before the slow imports, during which the laun
 import atexit
 import contextlib
 import functools
-import importlib
 import inspect
 import secrets
 import signal
 import socket
-import sys
 import threading
 import time
 import warnings
@@ -25,12 +23,6 @@ import torch
 import torch.distributed as td
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm
-
-if __name__ == "dist":  # imported by its bare name in a checkout: give the package's module, so that there is one state
-    import checkout
-
-    checkout.register_package()
-    sys.modules["dist"] = importlib.import_module("diptych.dist")
 
 from diptych.configs.errors import UserError
 

@@ -10,12 +10,10 @@ function is collective if all ranks must call it together.
 
 import sys
 
-if __name__ != "diptych.main":  # run as a script, or imported by its bare name in a checkout
+if __name__ == "__main__":
     import checkout
 
     checkout.register_package()  # this folder becomes the package `diptych`
-
-if __name__ == "__main__":
     from diptych.__main__ import launch
 
     sys.exit(launch())  # before the slow imports below, so that --help is quick
@@ -26,7 +24,6 @@ import time
 from pathlib import Path
 
 from diptych import dist
-from diptych.__main__ import main as main  # the command line as a function: main(argv) gives the exit code
 from diptych.configs.settings import Asked
 from diptych.engine.evaluation.splits import data_settings
 from diptych.engine.outputs import Output

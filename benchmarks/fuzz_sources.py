@@ -192,7 +192,7 @@ CASES = {"tar": tar_case, "zip": zip_case, "table": table_case, "parquet": parqu
 
 def try_case(file: Path, rng: random.Random) -> str:
     path = file.parent if file.name in ("index.diptych", "metadata.csv") else file
-    options = rng.choice([{}, {}, {}, {"rules": 1}, {"label_column": "label"}, {"group_column": "2"}])
+    options = rng.choice([{}, {}, {}, {"label_column": "label"}, {"group_column": "2"}])
     try:
         source = open_data([str(path)], **options).all
     except UserError:

@@ -11,9 +11,6 @@ from typing import Any, ClassVar
 
 Size = tuple[int, int]  # height and width
 Range = tuple[float, float]  # low and high
-# A run stores this number and resumes under it. Raise it when a change would give other images, another order, other
-# labels or other splits for data that was read before.
-NEWEST_RULES = 2
 EXPORT_FORMATS = ("torchvision", "timm", "transformers", "detectron2", "onnx")
 
 
@@ -45,7 +42,6 @@ class DataSettings:
     include: tuple[str, ...] = flag((), "use only the paths that match one of these patterns")
     exclude: tuple[str, ...] = flag((), "leave out the paths that match one of these patterns")
     label_pattern: str | None = flag(None, "a regular expression on the path, whose group is the label")
-    layout_rules: int = flag(NEWEST_RULES, "the version of the rules for masks, splits and classes", least=1)
     label_column: str | None = flag(None, "the column of labels: a name, or a number from 1")
     group_column: str | None = flag(None, "a column (patient, slide) whose groups a split keeps together")
     stream: bool = flag(False, "read shards in order, for slow storage")

@@ -15,6 +15,7 @@ from diptych.configs.method_files import declared_flags
 
 T = TypeVar("T")
 Values = Mapping[str, Any]  # by flag name
+RETIRED_FLAGS = ("layout_rules",)  # stored runs may hold these, and are read without them
 IN_MEMORY = "memory://images"  # what is stored as --data_path where Python gave an array
 
 
@@ -111,6 +112,10 @@ def convert(name: str, value: Any) -> Any:
     if name == "data_path" and isinstance(value, tuple) and any(isinstance(path, InMemory) for path in value):
         return value
     return FLAGS[name].convert(value)
+
+
+def without_retired(stored: Values) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if name not in RETIRED_FLAGS}
 
 
 def to_plain(values: Values) -> dict[str, Any]:

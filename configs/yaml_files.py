@@ -8,7 +8,7 @@ import yaml
 
 from diptych.configs.errors import UserError, suggest
 from diptych.configs.method_files import FOLDER
-from diptych.configs.settings import Values, convert
+from diptych.configs.settings import Values, convert, without_retired
 
 FORMAT_VERSION = 1  # of a run's config.yaml
 MAX_BYTES = 16 * 2**20  # room for a hundred thousand paths
@@ -61,7 +61,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     if version not in (None, *map(str, range(1, FORMAT_VERSION + 1))):
         raise UserError(f"{path} has format version {version}, from a newer Diptych. Upgrade Diptych.")
     try:
-        settings = {name: convert(name, text) for name, text in texts.items()}
+        settings = {name: convert(name, text) for name, text in without_retired(texts).items()}
     except UserError as error:
         raise UserError(f"In {path}: {error}") from None
     return {name: value for name, value in settings.items() if texts[name] is not None and value != ()}

@@ -28,6 +28,5 @@ def open_images(data: DataSettings, paths: Sequence[str] = (), quiet: bool = Fal
         include=data.include,
         exclude=data.exclude,
         label_pattern=data.label_pattern,
-        rules=data.layout_rules,
         quiet=quiet,
     )

@@ -11,7 +11,7 @@ from conftest import ROOT
 from diptych.models.methods import METHODS
 
 # A module may import its own part, and any part of a higher number.
-LAYERS = {"__init__": 0, "released": 0, "main": 1, "__main__": 2, "api": 3, "engine": 4}
+LAYERS = {"__init__": 0, "main": 1, "__main__": 2, "api": 3, "engine": 4}
 LAYERS |= {"models": 5, "data": 5, "utils": 5, "dist": 6, "configs": 7, "checkout": 8}
 SOURCES = sorted(path for part in LAYERS for path in (*ROOT.glob(f"{part}.py"), *ROOT.glob(f"{part}/**/*.py")))
 

@@ -14,6 +14,7 @@ import numpy as np
 from diptych import dist
 from diptych.data.sources.index import FORMAT_VERSION, Index, stamp, strings
 
+RULES_VERSION = 3  # raise it when a scan would read the same files otherwise, so that no cached index is used
 CACHE_FROM = 1000  # images; fewer are scanned faster than a cache is checked
 SIZES_CHECKED = 5000  # a file replaced in place leaves no trace on its folder, and asking for every file is a full scan
 SETTLING_NS = 2 * 10**9  # a second change within one tick of a coarse clock would leave the stamps as they are
@@ -22,7 +23,7 @@ SETTLING_NS = 2 * 10**9  # a second change within one tick of a coarse clock wou
 def shared_index(key: object, scan: Callable[[], Index]) -> Index:
     """Collective. The index travels by broadcast, so nodes need no shared cache folder."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "diptych")
-    path = folder / f"index-{hashlib.sha256(ascii((FORMAT_VERSION, key)).encode()).hexdigest()[:24]}.bin"
+    path = folder / f"index-{hashlib.sha256(ascii((FORMAT_VERSION, RULES_VERSION, key)).encode()).hexdigest()[:24]}.bin"
     content = dist.on_master(lambda: _cached(path) or _scanned(scan))
     index = Index.from_buffer(content)
     if len(index) < CACHE_FROM:

@@ -10,7 +10,6 @@ import numpy as np
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.sections import NEWEST_RULES
 from diptych.data.decoding.formats import SUPPORTED
 from diptych.data.skipped import printable
 from diptych.data.sources.account import describe_left_out, list_warnings, log_account
@@ -38,20 +37,17 @@ def open_data(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     label_pattern: str | None = None,
-    rules: int = NEWEST_RULES,
     quiet: bool = False,
 ) -> Splits:
     """Collective: the master scans, and all ranks share the result. Unless `quiet`, logs what was understood.
 
     `include` and `exclude` are glob patterns on the images' paths, and the group of `label_pattern` is the label.
-    `rules` is the version of the layout rules; a resumed run gives the one that it began with.
     """
     paths = _as_tuple(paths)
-    options = Options(label_column, group_column, _as_tuple(include), _as_tuple(exclude), label_pattern or None, rules)
-    plans = dist.on_master(lambda: make_plans(paths, rules))
+    options = Options(label_column, group_column, _as_tuple(include), _as_tuple(exclude), label_pattern or None)
+    plans = dist.on_master(lambda: make_plans(paths))
     stores = [_open(plan, options) for plan in plans]
-    if rules > 1:
-        _split_by_names(plans, stores)
+    _split_by_names(plans, stores)
     places = [plan.paths[0] if plan.kind == "packed" else store.root for plan, store in zip(plans, stores)]
     common = os.path.commonpath(places)
     prefixes = ["" if place == common else os.path.relpath(place, common) + "/" for place in places]

@@ -13,7 +13,7 @@ PIXELS = "raw pixels"
 START = "the starting weights"
 DOWNLOAD = "hf:facebook/dinov2-small"
 LABELS_PLACEHOLDER = "LABELLED_IMAGES"
-READING_FLAGS = ("include", "exclude", "label_pattern", "layout_rules", "label_column", "group_column", "val_fraction")
+READING_FLAGS = ("include", "exclude", "label_pattern", "label_column", "group_column", "val_fraction")
 WORST_FIRST = ("worse", "no better", "too few labels", "better")
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 
 from diptych.configs.errors import UserError
+from diptych.configs.settings import without_retired
 from diptych.utils.files import atomic_write
 
 log = logging.getLogger("diptych")
@@ -76,9 +77,10 @@ def as_saved_model(content: Any, path: Path) -> SavedModel | None:
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
     try:
-        return Checkpoint.from_dict(read_checkpoint(path))
+        checkpoint = Checkpoint.from_dict(read_checkpoint(path))
     except TypeError:
         raise UserError(f"{path} holds weights but no training state. To start from them, use --init_weight.") from None
+    return dataclasses.replace(checkpoint, given=without_retired(checkpoint.given))
 
 
 def save_checkpoint(state: dict[str, Any], path: Path, keep_previous: bool = False) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from diptych.configs.settings import without_retired
 from diptych.engine.run.checkpoint import read_checkpoint, save_checkpoint
 
 FILE_NAME = "search.pth"
@@ -68,6 +69,7 @@ def read_search(folder: Path) -> Search | None:
         return None
     content = read_checkpoint(folder / FILE_NAME)
     del content["format_version"]
+    content["given"] = without_retired(content["given"])
     content["candidates"] = [Candidate(**values) for values in content["candidates"]]
     content["trainings"] = {name: Training(**values) for name, values in content["trainings"].items()}
     return Search(**content)

@@ -1,10 +1,9 @@
-"""What the user says about how to read the data, and which version of the rules reads it."""
+"""What the user says about how to read the data."""
 
 import re
 from dataclasses import dataclass
 
 from diptych.configs.errors import UserError
-from diptych.configs.sections import NEWEST_RULES
 
 
 @dataclass(frozen=True)
@@ -14,16 +13,8 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     label_pattern: str | None = None
-    rules: int = NEWEST_RULES
 
     def __post_init__(self) -> None:
-        if not 1 <= self.rules <= NEWEST_RULES:
-            raise UserError(
-                f"--layout_rules is {self.rules}, and this Diptych knows 1 to {NEWEST_RULES}. "
-                "Upgrade Diptych if a newer one started this run."
-            )
-        if self.rules == 1 and (self.include or self.exclude or self.label_pattern):
-            raise UserError("--layout_rules 1 has no --include, --exclude or --label_pattern. Leave them out.")
         if self.label_pattern is not None:
             self._check_label_pattern(self.label_pattern)
 

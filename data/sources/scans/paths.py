@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from diptych.configs.errors import UserError
-from diptych.configs.sections import NEWEST_RULES
 from diptych.data.decoding.formats import is_clutter, suffix_of
 from diptych.data.sources.containers.kinds import FORMATS, PARQUET_SUFFIX, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.words import is_image_name, is_mask_name, splits_among
 from diptych.data.sources.packed import INDEX_FILE
-from diptych.data.sources.scans import rules_1
 
 _MANY = ("archives", "parquet", "files")  # all paths of such a kind make one index
 _LISTS = (*TABLE_SUFFIXES, "txt", "lst", "list")
@@ -27,16 +25,16 @@ class Plan(NamedTuple):
     paths: list[str]
 
 
-def expand(pattern: str, rules: int = NEWEST_RULES) -> list[str]:
+def expand(pattern: str) -> list[str]:
     """Wildcards and WebDataset's `{000..127}`, for patterns that no shell has seen."""
     path = os.path.abspath(os.path.expanduser(pattern))
     if os.path.exists(path):
         return [path]
     if span := re.search(r"\{(\d{1,18})\.\.(\d{1,18})\}", path):
         numbers = (f"{number:0{len(span[1])}d}" for number in range(int(span[1]), int(span[2]) + 1))
-        found = [hit for n in numbers for hit in expand(path[: span.start()] + n + path[span.end() :], rules)]
+        found = [hit for n in numbers for hit in expand(path[: span.start()] + n + path[span.end() :])]
     else:
-        found = sorted(glob.glob(path)) if rules == 1 else _glob(path)
+        found = _glob(path)
     if not found:
         remote = " Addresses are not fetched: download or mount the data first." if "://" in pattern else ""
         raise UserError(f"The data path {pattern} does not exist.{remote}")
@@ -52,23 +50,22 @@ def _glob(pattern: str) -> list[str]:
     return sorted(path for path in found if not any(map(is_clutter, path[start:].split(os.sep))))
 
 
-def make_plans(patterns: Sequence[str], rules: int) -> list[Plan]:
+def make_plans(patterns: Sequence[str]) -> list[Plan]:
     if not patterns or not all(str(pattern).strip() for pattern in patterns):
         raise UserError("The data path is empty. Give a folder, a list of paths, archives, Parquet or a packed copy.")
     unique: dict[str, str] = {}
     by_wildcard: set[str] = set()
     for pattern in map(os.fspath, patterns):
-        found = expand(pattern, rules)
+        found = expand(pattern)
         by_wildcard.update(found if len(found) > 1 else ())
         for path in found:
             unique.setdefault(os.path.realpath(path), path)
-    kinds = {path: _kind_of(path, rules) for path in unique.values()}
+    kinds = {path: _kind_of(path) for path in unique.values()}
     _refuse_nested({real: path for real, path in unique.items() if kinds[path] in ("tree", "packed")})
-    if rules > 1:
-        kinds = _without_strays(kinds, by_wildcard)
+    kinds = _without_strays(kinds, by_wildcard)
 
     plans, together = [], dict[str, list[str]]()
-    joined = set() if rules == 1 else _parts_of_one_tree(kinds, by_wildcard)
+    joined = _parts_of_one_tree(kinds, by_wildcard)
     for path, kind in kinds.items():
         if path in joined:
             if "tree" not in together:
@@ -81,12 +78,10 @@ def make_plans(patterns: Sequence[str], rules: int) -> list[Plan]:
     return plans + [Plan(kind, paths) for kind, paths in together.items() if kind in _MANY]
 
 
-def _kind_of(path: str, rules: int) -> str:
+def _kind_of(path: str) -> str:
     is_folder = os.path.isdir(path)
     if is_folder and os.path.isfile(os.path.join(path, INDEX_FILE)):
         return "packed"
-    if rules == 1:
-        return rules_1.kind_of_path(path)
     if is_folder:
         return "tree"
     if is_archive(path):

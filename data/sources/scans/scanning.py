@@ -13,7 +13,6 @@ from diptych.data.sources.containers.parquet import import_pyarrow, list_parquet
 from diptych.data.sources.index import Index
 from diptych.data.sources.layout.arrange import arrange
 from diptych.data.sources.layout.selection import matching
-from diptych.data.sources.scans import rules_1
 from diptych.data.sources.scans.options import Options
 from diptych.data.sources.scans.paths import Plan
 from diptych.data.sources.tables.lists import list_table
@@ -23,8 +22,6 @@ _MAX_TEASERS = 10
 
 
 def scan(plan: Plan, options: Options) -> Index:
-    if options.rules == 1:
-        return rules_1.scan(plan.kind, plan.paths, options)
     if plan.kind == "list":
         return arrange(list_table(plan.paths[0], options), options)
     is_one_folder = plan.kind == "tree" and len(plan.paths) == 1

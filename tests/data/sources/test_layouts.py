@@ -10,6 +10,7 @@ from trees import as_every_kind, as_folder, make_tree, meaning, photo, summary
 
 from diptych.configs.errors import UserError
 from diptych.data.decoding.decode import decode
+from diptych.data.sources import cache
 from diptych.data.sources.opening import open_data
 
 CITY = "aachen_00000#_000019"
@@ -228,7 +229,6 @@ def test_patterns_choose_the_images_and_their_labels(options, expected, tmp_path
         ({"label_pattern": "cat"}, "0 groups"),
         ({"label_pattern": "(cat)"}, "matches no path. Paths here look like a/0.png"),
         ({"include": ["*.jpg"]}, "No images found.*6 files not matched by --include"),
-        ({"rules": 3}, "Upgrade"),
     ],
 )
 def test_a_pattern_that_cannot_work_is_refused(options, message, tmp_path):
@@ -271,3 +271,14 @@ def test_names_that_are_not_utf_8_are_read_and_shown(tmp_path, caplog):
     splits = open_data([top], exclude=[os.fsdecode(b"\xff")])
     assert splits.all.classes == ["b", odd] and splits.all.read(1).shape == (12, 12, 3)
     assert "caf\\udce9" in caplog.text.encode().decode()
+
+
+def test_the_cache_tells_options_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "CACHE_FROM", 1)
+    monkeypatch.setattr(cache, "SETTLING_NS", 0)
+    as_folder(make_tree("images/#.png", "masks/#.png"), tmp_path)
+    for _ in range(2):
+        assert summary(open_data([tmp_path])) == (3, 0, "", 3)
+        assert summary(open_data([tmp_path], exclude=["0.png"])) == (2, 0, "", 2)
+        assert summary(open_data([tmp_path], include=["0.png"])) == (1, 0, "", 1)
+        assert summary(open_data([tmp_path], label_pattern=r"(\d)")) == (3, 0, "0 1 2", 3)
