@@ -31,7 +31,7 @@ if TYPE_CHECKING:
         select,
     )
     from diptych.configs.errors import UserError
-    from diptych.engine.evaluation.encoder import Encoder as Encoder
+    from diptych.engine.inference.encoder import Encoder as Encoder
     from diptych.engine.results import (
         BestEncoder,
         ComparedWeights,
@@ -57,7 +57,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """A name is imported when it is first used, so the command line is ready for Ctrl-C before anything slow."""
     if name == "Encoder":  # a torch module, which is why it is not in __all__
-        return importlib.import_module("diptych.engine.evaluation.encoder").Encoder
+        return importlib.import_module("diptych.engine.inference.encoder").Encoder
     if name in __all__:  # the functions, and the results and the error that they import
         return getattr(importlib.import_module("diptych.api"), name)
     raise AttributeError(f"module 'diptych' has no attribute '{name}'")

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from diptych.configs.errors import Interrupted, UserError
 
 if TYPE_CHECKING:
-    from diptych.configs.settings import Asked
+    from diptych.configs.settings import UserFlags
 
 BAD_INPUT = 2
 SIGNAL_CODES = 128  # plus the signal's number
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     return _run(command, asked)
 
 
-def _run(command: str, asked: Asked) -> int:
+def _run(command: str, asked: UserFlags) -> int:
     import logging
 
     from diptych import api, dist

@@ -15,7 +15,7 @@ from diptych.configs.arguments import ask, describe_flag
 from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
-from diptych.configs.settings import FLAGS, Asked, InMemory
+from diptych.configs.settings import FLAGS, InMemory, UserFlags
 from diptych.engine.results import (
     BestEncoder,
     Comparison,
@@ -32,7 +32,7 @@ from diptych.engine.results import (
 from diptych.engine.results import ComparedWeights as ComparedWeights
 
 if TYPE_CHECKING:
-    from diptych.engine.evaluation.encoder import Encoder
+    from diptych.engine.inference.encoder import Encoder
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Images: TypeAlias = PathLike | Sequence[PathLike] | Any  # the last is an array of images, or a list of them
@@ -166,7 +166,7 @@ def load_encoder(init_weight: PathLike, **flags: Any) -> Encoder:
     if not init_weight:
         raise UserError("load_encoder needs weights: a run folder, a file, hf:NAME or timm:NAME.")
     asked = ask(None, _with_images({"init_weight": init_weight, **flags}))
-    return _import("diptych.engine.evaluation.encoder").load_encoder(asked)
+    return _import("diptych.engine.inference.encoder").load_encoder(asked)
 
 
 def import_command(command: str) -> ModuleType:
@@ -174,11 +174,11 @@ def import_command(command: str) -> ModuleType:
     return _import(COMMANDS[command].module)
 
 
-def execute(command: str, asked: Asked) -> Any:
+def execute(command: str, asked: UserFlags) -> Any:
     """What the functions above and the command line share."""
     import_command(command)
     from diptych.engine.commands import run_command
-    from diptych.engine.process import command_scope
+    from diptych.engine.commands.process import command_scope
     from diptych.utils.files import explaining_odd_paths
 
     paths = [asked[name] for name in ("out", "exp_dir") if name in asked]

@@ -24,42 +24,42 @@ import time
 from pathlib import Path
 
 from diptych import dist
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.engine.evaluation.splits import data_settings
-from diptych.engine.outputs import Output
 from diptych.engine.report.summary import summarise_run
 from diptych.engine.resolve import resume
 from diptych.engine.resolve.checks import check_settings
 from diptych.engine.resolve.inputs import log_pixels, pixel_format
-from diptych.engine.resolve.rules import resolve_settings, with_method_defaults
 from diptych.engine.results import Run
-from diptych.engine.run.config_file import write_config
-from diptych.engine.run.contents import reads_folders_config, run_outputs
-from diptych.engine.run.folder import RunFolder
+from diptych.engine.store.outputs import Output
+from diptych.engine.store.run.config_file import write_config
+from diptych.engine.store.run.folder import RunFolder
+from diptych.engine.store.weights import initialize_weight, read_weights, single_network
+from diptych.engine.tasks import get_task
 from diptych.engine.tracking.tracker import check_tracker_installed
 from diptych.engine.training import build
+from diptych.engine.training.contents import reads_folders_config, run_outputs
 from diptych.engine.training.loop import Trainer
+from diptych.engine.training.new_run import resolve_settings, with_method_defaults
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.saver import Saver
-from diptych.engine.training.tasks import get_task
-from diptych.engine.weights import initialize_weight, read_weights, single_network
 from diptych.utils.console import attached_console
 
 log = logging.getLogger("diptych")
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     return run_outputs(asked)
 
 
-def run(asked: Asked) -> Run:
+def run(asked: UserFlags) -> Run:
     """The commands `pretrain`, `finetune` and `segment`."""
     with contextlib.closing(RunFolder(Path(asked["exp_dir"]))) as folder:
         train(asked, folder)
     return summarise_run(folder.path)
 
 
-def train(asked: Asked, folder: RunFolder) -> None:
+def train(asked: UserFlags, folder: RunFolder) -> None:
     """Start or resume a run. No file is changed until everything that can be refused has been checked.
 
     `asked` has only the flags that the user set, and `settings` will have a value for every flag. The `task` is

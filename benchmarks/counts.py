@@ -28,11 +28,11 @@ from fake_gpu import DEVICE, Counts
 from torch import nn
 
 import diptych
-from diptych.configs.settings import Asked, Settings
+from diptych.configs.settings import Settings, UserFlags
 from diptych.engine.resolve.resume import resumed_settings
-from diptych.engine.run.checkpoint import load_checkpoint
+from diptych.engine.store.run.checkpoint import load_checkpoint
+from diptych.engine.tasks import get_task
 from diptych.engine.training import build
-from diptych.engine.training.tasks import get_task
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.layers import norms
 from diptych.models.parameter_groups import parameter_groups
@@ -97,13 +97,13 @@ def plain_moco_step() -> Work:
 def settings_of_a_small_run() -> Settings:
     with tempfile.TemporaryDirectory() as folder:
         diptych.pretrain(exp_dir=folder, model="ws_mini4", opt="sgd", stop_after_steps=0, eval_images=100)
-        return resumed_settings(load_checkpoint(Path(folder, "checkpoint.pth")), Asked({}))
+        return resumed_settings(load_checkpoint(Path(folder, "checkpoint.pth")), UserFlags({}))
 
 
 def our_moco_step(small_run: Settings, model: str, group_size: int) -> Work:
     sizes = {"input_size": SIZE, "channels": 3, "mean": [0.5] * 3, "std": [0.25] * 3, "bs": BATCH, "queue_size": QUEUE}
     network = {"model": model, "stem": "standard", "bn_group_size": group_size, "precision": "bf16"}
-    settings = Settings.from_values(Asked(small_run.values() | sizes | network))
+    settings = Settings.from_values(UserFlags(small_run.values() | sizes | network))
     task = get_task("moco")
     method = build.build_method(settings, task, build.build_encoder(settings, task), [])
     stepper = build.build_stepper(settings, method, images=10**6)

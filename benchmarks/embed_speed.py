@@ -21,7 +21,7 @@ import torch
 from diptych import dist, embed
 from diptych.data.loader import Batch
 from diptych.data.sources.source import Source
-from diptych.engine.evaluation.evaluator import Evaluator
+from diptych.engine.inference.predictor import Predictor
 from diptych.models.backbones.encoders import get_encoder
 from diptych.utils import hardware
 
@@ -34,18 +34,18 @@ def main() -> None:
     args = parser.parse_args()
     dist.initialize()
     hardware.configure()
-    encoder, bare_seconds, batches = get_encoder(args.model, input_size=(224, 224)).eval(), [], Evaluator.batches
+    encoder, bare_seconds, batches = get_encoder(args.model, input_size=(224, 224)).eval(), [], Predictor.batches
 
-    def taking_turns(evaluator: Evaluator, source: Source) -> Iterator[Batch]:
-        images_bchw = torch.randn(evaluator.batch_size, 224, 224, 3, device=evaluator.device).permute(0, 3, 1, 2)
-        for batch in batches(evaluator, source):
+    def taking_turns(predictor: Predictor, source: Source) -> Iterator[Batch]:
+        images_bchw = torch.randn(predictor.batch_size, 224, 224, 3, device=predictor.device).permute(0, 3, 1, 2)
+        for batch in batches(predictor, source):
             yield batch
             started = time.perf_counter()
-            with torch.inference_mode(), hardware.autocast(evaluator.precision, evaluator.device):
+            with torch.inference_mode(), hardware.autocast(predictor.precision, predictor.device):
                 encoder(images_bchw[: len(batch.indices)]).cpu()
             bare_seconds.append(time.perf_counter() - started)
 
-    Evaluator.batches = taking_turns
+    Predictor.batches = taking_turns
     with tempfile.TemporaryDirectory() as folder:
         torch.save(encoder.state_dict(), f"{folder}/weights.pth")
         encoder.to(dist.get_device(), memory_format=torch.channels_last)

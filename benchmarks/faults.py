@@ -30,8 +30,8 @@ import psutil
 
 from diptych.engine.auto.runs import plain_command
 from diptych.engine.commands.auto import START_UP_SECONDS
-from diptych.engine.run.checkpoint import NEWEST, load_checkpoint
-from diptych.engine.run.search_file import read_search
+from diptych.engine.store.run.checkpoint import NEWEST, load_checkpoint
+from diptych.engine.store.run.search_file import read_search
 from diptych.models.methods import METHODS
 
 FLAGS = "--model ws_mini4 --input_size 16 --bs 8 --log_every 1 --save_every 3 --eval_every 20"

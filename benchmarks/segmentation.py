@@ -26,13 +26,13 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 
 import diptych
-from diptych.configs.settings import Asked
-from diptych.data.masks import VOID
+from diptych.configs.settings import UserFlags
+from diptych.data.masks.legend import VOID
 from diptych.engine.resolve.resume import resumed_settings
-from diptych.engine.run.checkpoint import load_checkpoint
+from diptych.engine.store.run.checkpoint import load_checkpoint
+from diptych.engine.store.weights import read_weights
+from diptych.engine.tasks import get_task
 from diptych.engine.training import build
-from diptych.engine.training.tasks import get_task
-from diptych.engine.weights import read_weights
 from diptych.utils import hardware
 
 FEW = 20
@@ -67,7 +67,7 @@ def run_unet(data: Path, ours: Path, seconds: float) -> dict[str, float]:
     import segmentation_models_pytorch as smp
 
     checkpoint = load_checkpoint(ours / "checkpoint.pth")
-    settings, task = resumed_settings(checkpoint, Asked({"method": "segment"})), get_task("segment")
+    settings, task = resumed_settings(checkpoint, UserFlags({"method": "segment"})), get_task("segment")
     train = task.open_splits(settings.data, settings.run.seed).train
     task.resume(checkpoint, settings, train)
     feed = build.build_feed(settings, task)

@@ -120,9 +120,9 @@ def time_bare_step(path: str, seconds: float) -> dict:
     from diptych import dist
     from diptych.configs.settings import Settings
     from diptych.configs.yaml_files import read_recipe
+    from diptych.engine.tasks import get_task
     from diptych.engine.training import build
     from diptych.engine.training.step import Stepper
-    from diptych.engine.training.tasks import get_task
     from diptych.utils import hardware
 
     dist.initialize()

@@ -18,7 +18,7 @@ from few_label_score import RESNET, write_list
 from PIL import Image
 
 import diptych
-from diptych.engine.classify.linear_head import Examples, fit_head
+from diptych.engine.evaluation.probe import Examples, fit_head
 
 CHOSEN, OFFERED, DRAWS = 50, 1500, 10
 ONNX_IMAGES = 300

@@ -9,7 +9,7 @@ from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import UserError, suggest
 from diptych.configs.flag import Flag
 from diptych.configs.method_files import TASKS_WITH_LABELS, method_names
-from diptych.configs.settings import FLAGS, Asked, Values
+from diptych.configs.settings import FLAGS, UserFlags, Values
 from diptych.configs.yaml_files import find_recipe, overlay, read_settings
 
 DEFAULT_COMMAND = "pretrain"
@@ -18,13 +18,13 @@ SEVERAL_WEIGHTS_HELP = (
 )
 
 
-def ask(command: str | None, flags: Values) -> Asked:
+def ask(command: str | None, flags: Values) -> UserFlags:
     """The flags over the settings of their `config`, checked for `command` if there is one."""
     several_weights: tuple[str, ...] = ()
     if command and COMMANDS[command].takes_several_weights:
         several_weights = _list_weights(flags.get("init_weight"))
         flags = {**flags, "init_weight": several_weights[0] if several_weights else None}
-    given = Asked({name: value for name, value in flags.items() if name != "config" and not _is_blank(value)})
+    given = UserFlags({name: value for name, value in flags.items() if name != "config" and not _is_blank(value)})
     recipe = find_recipe(str(flags["config"])) if flags.get("config") else None
     values = overlay(read_settings(recipe) if recipe else {}, given)
     if command in TASKS_WITH_LABELS and values.setdefault("method", command) != command:
@@ -36,10 +36,10 @@ def ask(command: str | None, flags: Values) -> Asked:
     if command and COMMANDS[command].takes_several_weights:
         first = values.pop("init_weight")  # which may be that of the `config`
         several_weights = several_weights or (first,)
-    return Asked(values, config_file=str(recipe) if recipe else None, several_weights=several_weights)
+    return UserFlags(values, config_file=str(recipe) if recipe else None, several_weights=several_weights)
 
 
-def parse(argv: Sequence[str]) -> tuple[str, Asked]:
+def parse(argv: Sequence[str]) -> tuple[str, UserFlags]:
     words = list(argv)
     is_named = bool(words) and not words[0].startswith("-")
     command = words.pop(0) if is_named else DEFAULT_COMMAND

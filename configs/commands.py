@@ -16,7 +16,7 @@ class Command:
     needs: tuple[str, ...]
     flags: tuple[str, ...]  # those that --help shows; any other is accepted too, since one --config may serve all
     shell_needs: tuple[str, ...] = ()  # in Python, the result is returned instead
-    takes_several_weights: bool = False  # --init_weight is then a list, in `Asked.several_weights`
+    takes_several_weights: bool = False  # --init_weight is then a list, in `UserFlags.several_weights`
 
 
 def _names(*chosen: type) -> tuple[str, ...]:
@@ -27,7 +27,16 @@ _FINETUNING = tuple(flag.name for flag in declared_flags() if flag.group == "Fin
 _SEGMENTING = tuple(flag.name for flag in declared_flags() if flag.group == "Segmentation")
 _METHODS = tuple(flag.name for flag in declared_flags() if flag.name not in (*_FINETUNING, *_SEGMENTING))
 _TRAINING = (*_names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings)), "overwrite")
-_IMAGES = ("data_path", "include", "exclude", "label_pattern", "label_column", "group_column")
+_IMAGES = (
+    "data_path",
+    "include",
+    "exclude",
+    "label_pattern",
+    "label_column",
+    "group_column",
+    "group_pattern",
+    "encoding",
+)
 _SPLITS = ("eval_path", "labels_per_class", "val_fraction")
 _WEIGHTS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
 _FROZEN = (*_IMAGES, *_WEIGHTS, "exp_dir", "bs", "precision", "dataloader_workers", "timeout", "timezone", "overwrite")

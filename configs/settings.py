@@ -64,7 +64,7 @@ class Settings:
         return to_plain(self.values())
 
 
-class Asked(Mapping[str, Any]):
+class UserFlags(Mapping[str, Any]):
     """The flags that the user set, typed and checked. A flag that was left out is absent."""
 
     def __init__(self, values: Values, config_file: str | None = None, several_weights: tuple[str, ...] = ()) -> None:
@@ -83,7 +83,7 @@ class Asked(Mapping[str, Any]):
         return len(self._values)
 
     def __repr__(self) -> str:
-        return f"Asked({self._values})"
+        return f"UserFlags({self._values})"
 
     def or_default(self, name: str) -> Any:
         return self.get(name, FLAGS[name].default)

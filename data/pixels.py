@@ -17,6 +17,7 @@ SAMPLE_IMAGES = (64, 1024)  # at least and at most; in between, until SAMPLE_PIX
 SAMPLE_PIXELS = 40_000_000
 KEPT_VALUES = 4096  # of each sampled image
 CLIPPED_PERCENT = 0.01  # at each end, so that a hot pixel does not set the scale
+LARGE_PERCENTILE = 95
 FILL_VALUE = 1e30  # floats beyond this stand for "no data"
 
 
@@ -71,6 +72,7 @@ class DataStats:
     height: int  # medians; a JPEG whose short side is over 1,024 counts at the reduced size it was read at
     width: int
     grey: bool
+    large_sides: tuple[int, int]  # the short side and the long side that all but the largest few images stay within
     sampled: int = 0
     unreadable: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what had to be assumed about the files, in sentences for the user
@@ -121,7 +123,19 @@ def measure(
     std[std < 1e-5] = 1  # a constant band
     height, width = (int(side) for side in np.median([sample.size for sample in samples], axis=0))
     means, stds = (tuple(values.round(6).tolist()) for values in (mean, std))
-    return DataStats(channels, pixel_format.value_range, means, stds, height, width, grey, sampled, unreadable, notes)
+    short, long = np.percentile([sorted(sample.size) for sample in samples], LARGE_PERCENTILE, axis=0, method="lower")
+    sizes = {"height": height, "width": width, "large_sides": (int(short), int(long))}
+    return DataStats(
+        channels,
+        pixel_format.value_range,
+        means,
+        stds,
+        **sizes,
+        grey=grey,
+        sampled=sampled,
+        unreadable=unreadable,
+        notes=notes,
+    )
 
 
 def find_channels(source: Source) -> int:

@@ -192,7 +192,7 @@ def method_flags(words, teacher):
 
 def resolved(**flags):
     """A tiny run's settings, without any data to resolve them from."""
-    from diptych.configs.settings import Asked, Settings
+    from diptych.configs.settings import Settings, UserFlags
     from diptych.data.views.params import PRESETS
 
     values = {"model": "ws_mini4", "stem": "standard", "features": "last", "dp": 0, "bn_group_size": 2}
@@ -200,14 +200,14 @@ def resolved(**flags):
     values |= {"views": "photos", "large_views": 2, "small_views": 0, "views_on": "loader", **PRESETS["photos"]}
     values |= {"bs": 8, "ep": 1, "max_steps": 8, "wp_ep": 0, "base_lr": 0.1, "wd": 0, "opt": "adamw"}
     values |= {"eval_every": 0, "eval_images": 5000, "log_every": 1}
-    return Settings.from_values(Asked(values | flags))
+    return Settings.from_values(UserFlags(values | flags))
 
 
 def monitor_of(data, **flags):
     """What scores a run on the images in this folder."""
     from diptych.data.sources.opening import open_data
     from diptych.engine.evaluation.monitor import Monitor
-    from diptych.engine.training.tasks import get_task
+    from diptych.engine.tasks import get_task
 
     settings = resolved(**flags)
     return Monitor(get_task(settings.run.method).scored_images(open_data([str(data)]), settings), settings)

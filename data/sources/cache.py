@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
 from diptych import dist
 from diptych.data.sources.index import FORMAT_VERSION, Index, stamp, strings
@@ -20,9 +21,14 @@ SIZES_CHECKED = 5000  # a file replaced in place leaves no trace on its folder, 
 SETTLING_NS = 2 * 10**9  # a second change within one tick of a coarse clock would leave the stamps as they are
 
 
+def cache_folder() -> Path:
+    """All that is in it can be made again."""
+    return platformdirs.user_cache_path("diptych")
+
+
 def shared_index(key: object, scan: Callable[[], Index]) -> Index:
     """Collective. The index travels by broadcast, so nodes need no shared cache folder."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "diptych")
+    folder = cache_folder()
     path = folder / f"index-{hashlib.sha256(ascii((FORMAT_VERSION, RULES_VERSION, key)).encode()).hexdigest()[:24]}.bin"
     content = dist.on_master(lambda: _cached(path) or _scanned(scan))
     index = Index.from_buffer(content)

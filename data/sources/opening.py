@@ -19,8 +19,8 @@ from diptych.data.sources.layout.arrange import apply_options
 from diptych.data.sources.layout.pairing import stem_of
 from diptych.data.sources.layout.splits import choose_held_out, describe_unused
 from diptych.data.sources.layout.words import splits_among
+from diptych.data.sources.options import Options
 from diptych.data.sources.packed import open_packed
-from diptych.data.sources.scans.options import Options
 from diptych.data.sources.scans.paths import Plan, make_plans
 from diptych.data.sources.scans.scanning import scan
 from diptych.data.sources.source import Source, Splits

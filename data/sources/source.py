@@ -87,5 +87,6 @@ class Source:
 class Splits:
     train: Source
     val: Source | None
-    all: Source  # train, then val
+    all: Source  # train, then val, then test
     unsupported: list[tuple[str, str]] = field(default_factory=list)  # (name, reason): images in other formats
+    test: Source | None = None  # a test/ beside val/. Only a final model is scored on it, and nothing learns from it

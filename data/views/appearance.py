@@ -23,7 +23,7 @@ class Appearance:
     hue_agreement: float  # 1 if all images have the same mean hue, 0 if their hues cancel out
 
     @property
-    def has_up(self) -> bool:
+    def is_upright(self) -> bool:
         return not 1 / LEAST_RATIO_WITH_UP < self.mirror_ratio < LEAST_RATIO_WITH_UP
 
     @property

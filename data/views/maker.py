@@ -17,7 +17,7 @@ from torch import Tensor
 from diptych.configs.errors import UserError
 from diptych.configs.sections import InputSettings, Size, ViewSettings
 from diptych.configs.settings import Values, fill
-from diptych.data.masks import Legend
+from diptych.data.masks.legend import Legend
 from diptych.data.views import params as vp
 from diptych.data.views.params import Strengths
 from diptych.data.views.resizing import crop_centre, pad, resize, squash

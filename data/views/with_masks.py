@@ -7,7 +7,7 @@ import numpy as np
 
 from diptych.configs.sections import Size, ViewSettings
 from diptych.configs.settings import fill
-from diptych.data.masks import Legend
+from diptych.data.masks.legend import Legend
 from diptych.data.views import params as vp
 from diptych.data.views.maker import ViewMaker, finish, stack_views
 from diptych.data.views.resizing import squash

@@ -7,8 +7,8 @@ from typing import Any
 from diptych import dist
 from diptych.configs.yaml_files import read_recipe
 from diptych.engine.auto.selection import Repeats, to_repeats
-from diptych.engine.run.search_file import Candidate
-from diptych.engine.weights import Weights
+from diptych.engine.store.run.search_file import Candidate
+from diptych.engine.store.weights import Weights
 from diptych.models.backbones.description import Description, describe
 
 DOWNLOADS = ("hf:facebook/dinov2-small", "timm:resnet18.a1_in1k")  # the likeliest to win first

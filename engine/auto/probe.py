@@ -15,11 +15,11 @@ from diptych.configs.sections import ComputeSettings, InputSettings
 from diptych.data.sources.source import Source
 from diptych.engine.auto import selection
 from diptych.engine.evaluation import few_labels
-from diptych.engine.evaluation.evaluator import Evaluator
-from diptych.engine.evaluation.frozen import build_backbone, prepare_for_inference, resolve_frozen
-from diptych.engine.run.search_file import Candidate
-from diptych.engine.weights import Weights
-from diptych.engine.weights.base import READING_SETTINGS
+from diptych.engine.inference.building import build_backbone, prepare_for_inference, resolve_frozen
+from diptych.engine.inference.predictor import Predictor
+from diptych.engine.store.run.search_file import Candidate
+from diptych.engine.store.weights import Weights
+from diptych.engine.store.weights.base import READING_SETTINGS
 from diptych.models.backbones.joined import Adapter, LayersAndLast
 from diptych.models.backbones.raw_pixels import RawPixels
 
@@ -33,9 +33,9 @@ class Probe:
     def __init__(self, source: Source, labelled: bool, inputs: InputSettings, compute: ComputeSettings) -> None:
         self.inputs = inputs
         batch = BATCH_IMAGES * dist.get_world_size() if dist.get_device().type != "cuda" else None
-        self.evaluator = Evaluator(inputs, compute, batch)
-        self.batches = [copy.deepcopy(batch) for batch in self.evaluator.batches(source)]
-        self.pixels = self.evaluator.collect(RawPixels(), self.batches)
+        self.predictor = Predictor(inputs, compute, batch)
+        self.batches = [copy.deepcopy(batch) for batch in self.predictor.batches(source)]
+        self.pixels = self.predictor.collect(RawPixels(), self.batches)
         self.names = [source.name(index) for index in self.pixels["indices"].tolist()]
         if len(self.names) < 2:
             raise UserError("Fewer than two of the images to score on are readable. The check command says why.")
@@ -60,9 +60,9 @@ class Probe:
         """Its last layer, its joined layers and, if it was trained here, both together. One pass gives them all."""
         network = self._network(weights, size)
         started = time.perf_counter()
-        features_nd = self.evaluator.collect(network, self.batches)["features"]
+        features_nd = self.predictor.collect(network, self.batches)["features"]
         speed = dist.broadcast_object(len(features_nd) / (time.perf_counter() - started))
-        self.evaluator.release(network)
+        self.predictor.release(network)
         if not features_nd.isfinite().all():
             return []
         extractor = network[1]
@@ -75,9 +75,9 @@ class Probe:
     def seconds_for(self, weights: Weights, size: int) -> float:
         """How long `try_network` would take, from one batch."""
         network = self._network(weights, size)
-        self.evaluator.collect(network, [dataclasses.replace(self.batches[0], **self._first_image())])  # warms up
+        self.predictor.collect(network, [dataclasses.replace(self.batches[0], **self._first_image())])  # warms up
         started = time.perf_counter()
-        self.evaluator.collect(network, self.batches[:1])
+        self.predictor.collect(network, self.batches[:1])
         return dist.broadcast_object((time.perf_counter() - started) * len(self.batches))
 
     def complete_weights(self, weights: Weights, size: int, features: str) -> Weights:
@@ -99,7 +99,7 @@ class Probe:
         backbone, inputs = resolve_frozen(settings, weights, source=None)
         encoder = build_backbone(backbone, inputs, weights, seed=0)
         return prepare_for_inference(
-            nn.Sequential(Adapter(self.inputs, inputs), LayersAndLast(encoder)).to(self.evaluator.dtype)
+            nn.Sequential(Adapter(self.inputs, inputs), LayersAndLast(encoder)).to(self.predictor.dtype)
         )
 
     def _candidate(self, source: str, kind: str, size: int, features: str, rows_nd: Tensor, speed: float) -> Candidate:

@@ -7,10 +7,10 @@ from diptych.configs.errors import UserError
 from diptych.engine.auto import plan, selection
 from diptych.engine.auto.search import Searcher
 from diptych.engine.evaluation.few_labels import paired_difference
-from diptych.engine.evaluation.frozen import build_backbone, resolve_frozen
-from diptych.engine.run.search_file import Candidate
-from diptych.engine.weights import Weights, joined_file
-from diptych.engine.weights.base import Joined, Part
+from diptych.engine.inference.building import build_backbone, resolve_frozen
+from diptych.engine.store.run.search_file import Candidate
+from diptych.engine.store.weights import Weights, joined_file
+from diptych.engine.store.weights.base import Joined, Part
 from diptych.utils.console import quiet
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from diptych import dist
 from diptych.configs.arguments import ask
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.data.sources.source import Source
 from diptych.engine.commands import run_command
-from diptych.engine.resolve.rules import resolve_settings, with_method_defaults
-from diptych.engine.run import metrics
-from diptych.engine.training.tasks import get_task
-from diptych.engine.weights import Weights
+from diptych.engine.store.run import metrics
+from diptych.engine.store.weights import Weights
+from diptych.engine.tasks import get_task
+from diptych.engine.training.new_run import resolve_settings, with_method_defaults
 from diptych.utils.console import attached_console, quiet
 
 # The search scores its runs itself, and a run of minutes must not lose most of them to a kill.
@@ -23,7 +23,7 @@ HOUSEKEEPING = {"eval_images": 40, "eval_every": 0, "save_minutes": 1}
 RESUMING_SECONDS = 2.0  # to open a run again, and to score and save it when it stops
 
 
-def with_recipe(flags: Mapping[str, Any]) -> Asked:
+def with_recipe(flags: Mapping[str, Any]) -> UserFlags:
     return ask("pretrain", flags)
 
 

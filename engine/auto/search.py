@@ -6,14 +6,14 @@ from typing import Any
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.settings import Asked, to_plain
+from diptych.configs.settings import UserFlags, to_plain
 from diptych.data.sources.source import Source
 from diptych.engine.auto import plan, runs
 from diptych.engine.auto.clock import Clock
 from diptych.engine.auto.probe import Probe
-from diptych.engine.run.folder import RunFolder
-from diptych.engine.run.search_file import Candidate, Search, Training, write_search
-from diptych.engine.weights import DownloadFailed, Weights, read_weights, single_network
+from diptych.engine.store.run.folder import RunFolder
+from diptych.engine.store.run.search_file import Candidate, Search, Training, write_search
+from diptych.engine.store.weights import DownloadFailed, Weights, read_weights, single_network
 from diptych.utils.console import quiet
 
 log = logging.getLogger("diptych")
@@ -30,7 +30,7 @@ class Searcher:
     """Everything here is collective."""
 
     def __init__(
-        self, search: Search, asked: Asked, folder: RunFolder, clock: Clock, probe: Probe, images: Source
+        self, search: Search, asked: UserFlags, folder: RunFolder, clock: Clock, probe: Probe, images: Source
     ) -> None:
         self.search = search
         self.asked = asked

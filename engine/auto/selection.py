@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from diptych.engine.evaluation import few_labels
-from diptych.engine.run.search_file import Candidate
+from diptych.engine.store.run.search_file import Candidate
 
 LABELS_PER_CLASS = 10
 DRAWS = 16

@@ -11,7 +11,8 @@ from diptych import dist
 from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import UserError
 from diptych.configs.sections import ComputeSettings, DataSettings, InputSettings
-from diptych.configs.settings import FLAGS, Asked, fill, to_plain, with_absolute_paths
+from diptych.configs.settings import FLAGS, UserFlags, fill, to_plain, with_absolute_paths
+from diptych.data.images import open_images
 from diptych.data.skipped import SkipList
 from diptych.data.sources.source import Source, Splits
 from diptych.engine.auto.clock import Clock
@@ -19,20 +20,19 @@ from diptych.engine.auto.probe import Probe, choose_rows
 from diptych.engine.auto.result import choose_and_write
 from diptych.engine.auto.search import Searcher
 from diptych.engine.evaluation.splits import open_eval_path
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output, only_appended
 from diptych.engine.report import page
 from diptych.engine.report.search_page import summarise_search, write_search_report
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, pixel_format, resolve_inputs
 from diptych.engine.resolve.views import choose_views_by_appearance, resolve_views
 from diptych.engine.results import BestEncoder
-from diptych.engine.run import search_file
-from diptych.engine.run.checkpoint import NEWEST
-from diptych.engine.run.contents import run_outputs
-from diptych.engine.run.folder import RunFolder
-from diptych.engine.run.search_file import Search, read_search
-from diptych.engine.weights import joined_file, read_weights
+from diptych.engine.store.outputs import Output, only_appended
+from diptych.engine.store.run import search_file
+from diptych.engine.store.run.checkpoint import NEWEST
+from diptych.engine.store.run.folder import RunFolder
+from diptych.engine.store.run.search_file import Search, read_search
+from diptych.engine.store.weights import joined_file, read_weights
+from diptych.engine.training.contents import run_outputs
 from diptych.models.methods.base import SizeRule
 from diptych.utils import hardware
 from diptych.utils.console import attached_console, quiet
@@ -46,7 +46,7 @@ PROBE_PER_MINUTE = {"cpu": 32, "mps": 32, "cuda": 500}
 LARGEST_PROBE = 2000
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     folder = Path(asked["exp_dir"])
     if (folder / NEWEST).exists():
         raise UserError(f"{folder} holds a training run. Give auto another --exp_dir, and that run as --init_weight.")
@@ -57,11 +57,13 @@ def outputs(asked: Asked) -> list[Output]:
         "stdout_backup.txt": only_appended,
         "stderr_backup.txt": only_appended,
     }
-    of_runs = [output for name in ("scratch", "continued") for output in run_outputs(Asked({"exp_dir": folder / name}))]
+    of_runs = [
+        output for name in ("scratch", "continued") for output in run_outputs(UserFlags({"exp_dir": folder / name}))
+    ]
     return [*(Output(folder / name, is_own, "--exp_dir") for name, is_own in tests.items()), *of_runs]
 
 
-def run(asked: Asked) -> BestEncoder:
+def run(asked: UserFlags) -> BestEncoder:
     started = time.monotonic()
     path = Path(asked["exp_dir"])
     search, asked = _new_or_resumed(path, asked)
@@ -78,7 +80,7 @@ def run(asked: Asked) -> BestEncoder:
             dist.together(lambda: read_weights(asked["init_weight"]))
     if not search.inputs:
         _look_at(splits.train, asked, search)
-    inputs = fill(InputSettings, Asked(search.inputs))
+    inputs = fill(InputSettings, UserFlags(search.inputs))
     log_pixels(pixel_format(inputs))
     probe = _make_probe(splits, data, asked, inputs, search)
 
@@ -102,7 +104,7 @@ def run(asked: Asked) -> BestEncoder:
     return summarise_search(path, search)
 
 
-def _new_or_resumed(path: Path, asked: Asked) -> tuple[Search, Asked]:
+def _new_or_resumed(path: Path, asked: UserFlags) -> tuple[Search, UserFlags]:
     """The search, and the flags that it goes on with."""
     if foreign := [name for name in asked if name not in COMMANDS["auto"].flags]:
         raise UserError(f"auto chooses --{foreign[0]} itself, or has no use for it. Leave it out; see auto --help.")
@@ -119,9 +121,9 @@ def _new_or_resumed(path: Path, asked: Asked) -> tuple[Search, Asked]:
     if search is None:
         if missing := [f"--{name}" for name in ("data_path", "budget_minutes") if not asked.get(name)]:
             raise UserError(f"auto needs {' and '.join(missing)}. See auto --help.")
-        asked = Asked(with_absolute_paths(asked))
+        asked = UserFlags(with_absolute_paths(asked))
         return Search(given=to_plain({name: asked[name] for name in asked if name != "overwrite"})), asked
-    first = Asked(search.given)
+    first = UserFlags(search.given)
     for name, value in asked.items():
         labels_are_new = name == "eval_path" and name not in first
         if labels_are_new or (not FLAGS[name].free and value != first.or_default(name)):
@@ -131,10 +133,10 @@ def _new_or_resumed(path: Path, asked: Asked) -> tuple[Search, Asked]:
             )
     if not search.finished:
         log.info(f"Resuming the search after {search.seconds:.0f} s.")
-    return search, Asked({**first, **asked})
+    return search, UserFlags({**first, **asked})
 
 
-def _look_at(images: Source, asked: Asked, search: Search) -> None:
+def _look_at(images: Source, asked: UserFlags, search: Search) -> None:
     """Fix the image that all candidates start from, and the views for training."""
     draft = Draft(asked)
     stats = measure_images(draft, images)
@@ -157,7 +159,7 @@ def _look_at(images: Source, asked: Asked, search: Search) -> None:
         log.info(note)
 
 
-def _make_probe(splits: Splits, data: DataSettings, asked: Asked, inputs: InputSettings, search: Search) -> Probe:
+def _make_probe(splits: Splits, data: DataSettings, asked: UserFlags, inputs: InputSettings, search: Search) -> Probe:
     """From --eval_path, but never from its val/ unless all its labels are there. Without it, unlabelled images."""
     seed = asked.or_default("seed")
     compute = asked.section(ComputeSettings)

@@ -16,7 +16,8 @@ from PIL import Image
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings, InputSettings, ViewSettings
-from diptych.configs.settings import Asked, to_plain
+from diptych.configs.settings import UserFlags, to_plain
+from diptych.data.images import open_images
 from diptych.data.loader import make_loader, sample_images
 from diptych.data.near_copies import find_near_copies
 from diptych.data.outputs import copy_path, make_output_folder, refuse_data_folder, refuse_holding_data
@@ -26,14 +27,13 @@ from diptych.data.sources.containers.listing import OUTPUT_MARKER
 from diptych.data.sources.source import Source, Splits
 from diptych.data.survey import find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_pixels, measure_images, pixel_format, resolve_backbone, resolve_inputs
-from diptych.engine.resolve.rules import with_method_defaults
 from diptych.engine.resolve.views import resolve_views
 from diptych.engine.results import DataCheck
-from diptych.engine.training.tasks import get_task
+from diptych.engine.store.outputs import Output
+from diptych.engine.tasks import get_task
+from diptych.engine.training.new_run import with_method_defaults
 from diptych.utils import hardware
 from diptych.utils.files import atomic_write, write_error
 
@@ -45,7 +45,7 @@ TIMED_SECONDS, TIMED_EPOCHS = 3.0, 10
 UNBALANCED = 10  # times as many images in the largest class as in the smallest
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     out = Path(asked["out"])
     refuse_data_folder(out, asked["data_path"])
     files = [Output(out / name, _is_from_a_check) for name in ("report.json", "preview.png")]
@@ -60,7 +60,7 @@ def _is_from_a_check(path: Path) -> bool:
     return {"format_version", "images", "skipped"} <= json.loads(report.read_bytes()).keys()
 
 
-def run(asked: Asked) -> DataCheck:
+def run(asked: UserFlags) -> DataCheck:
     if dist.get_world_size() > 1:
         raise UserError("check uses every core from one process. Start it with python, not torchrun.")
     out = Path(asked["out"])
@@ -100,7 +100,7 @@ def run(asked: Asked) -> DataCheck:
     return DataCheck(out, len(good), report)
 
 
-def _resolve(asked: Asked, source: Source, channels: int) -> tuple[InputSettings, ViewMaker]:
+def _resolve(asked: UserFlags, source: Source, channels: int) -> tuple[InputSettings, ViewMaker]:
     """The input and the views that a run would choose, with the views made in the loader."""
     method = get_task(asked.or_default("method")).model_class
     draft = Draft({**with_method_defaults(asked), "views_on": "loader", "channels": channels})
@@ -183,7 +183,7 @@ def _tell(report: dict[str, Any], unreadable_share: float) -> None:
         log.warning(f"{unreadable_share:.0%} of the files are unreadable. Training stops at over {MAX_SHARE:.0%}.")
 
 
-def _loading_speed(asked: Asked, source: Source, pixels: PixelFormat, views: ViewMaker, workers: int) -> float:
+def _loading_speed(asked: UserFlags, source: Source, pixels: PixelFormat, views: ViewMaker, workers: int) -> float:
     batch = min(len(source), asked.get("bs", 16))
     options: dict[str, Any] = {"batch_size": batch, "train": True, "workers": workers, "stream": asked.get("stream")}
     started, count = time.perf_counter(), 0

@@ -6,33 +6,33 @@ from pathlib import Path
 import numpy as np
 
 from diptych import dist
+from diptych.configs.contenders import OWN_FLAGS, Contender, list_contenders
 from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
+from diptych.data.images import open_images
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
 from diptych.engine.compare import scoring
-from diptych.engine.compare.contenders import OWN_FLAGS, Contender, list_contenders
 from diptych.engine.compare.display import format_table, write_comparison
-from diptych.engine.compare.feature_cache import Features, cached_features, digest_images
 from diptych.engine.compare.verdict import judge_ranking
-from diptych.engine.evaluation.frozen import load_frozen, open_weights
 from diptych.engine.evaluation.splits import labelled_splits, open_eval_path
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output
+from diptych.engine.inference.building import load_frozen, open_weights
 from diptych.engine.report import page
 from diptych.engine.results import Comparison
-from diptych.engine.weights import Weights
+from diptych.engine.store.feature_cache import Features, cached_features, digest_images
+from diptych.engine.store.outputs import Output
+from diptych.engine.store.weights import Weights
 
 log = logging.getLogger("diptych")
 
 NAMED_SKIPPED = 10
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     return [Output(Path(asked["out"]), page.is_comparison)] if "out" in asked else []
 
 
-def run(asked: Asked) -> Comparison:
+def run(asked: UserFlags) -> Comparison:
     contenders = list_contenders(asked.several_weights)
     # All are opened first, so that a mistake in the last name does not wait for the features of the others.
     opened = {name: open_weights(name) for name in dict.fromkeys(contender.weights for contender in contenders)}
@@ -62,7 +62,7 @@ def run(asked: Asked) -> Comparison:
     )
 
 
-def _open_sample(asked: Asked) -> tuple[Source, Source, scoring.Sample]:
+def _open_sample(asked: UserFlags) -> tuple[Source, Source, scoring.Sample]:
     data = asked.section(DataSettings)
     splits = open_images(data)
     separate = open_eval_path(data)
@@ -79,21 +79,21 @@ def _open_sample(asked: Asked) -> tuple[Source, Source, scoring.Sample]:
 def _embed(
     contender: Contender,
     weights: Weights,
-    asked: Asked,
+    asked: UserFlags,
     sides: tuple[Source, Source],
     digests: list[str],
     skipped: dict[str, str],
 ) -> Features:
     """The features of the pool, then of the held-out images. Unreadable ones are added to `skipped`."""
-    flags = Asked({**asked, **contender.flags, "init_weight": contender.weights})
+    flags = UserFlags({**asked, **contender.flags, "init_weight": contender.weights})
     log.info(printable(f"Embedding with {contender.name}."))
-    network, evaluator = load_frozen(flags, weights, sides[0])
+    network, predictor = load_frozen(flags, weights, sides[0])
     identity = [weights, {name: flags.get(name) for name in OWN_FLAGS}]
     pool, held_out = (
-        cached_features(network, evaluator, side, [identity, digest]) for side, digest in zip(sides, digests)
+        cached_features(network, predictor, side, [identity, digest]) for side, digest in zip(sides, digests)
     )
-    evaluator.release(network)
-    skipped |= evaluator.skipped
+    predictor.release(network)
+    skipped |= predictor.skipped
     seconds = sum(len(part.indices_n) / part.images_per_second for part in (pool, held_out))
     indices_n = np.concatenate([pool.indices_n, held_out.indices_n + len(sides[0])])
     cached = pool.cached and held_out.cached

@@ -8,14 +8,14 @@ import numpy as np
 
 from diptych import dist
 from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Asked
-from diptych.engine.evaluation.evaluator import join
-from diptych.engine.evaluation.frozen import load_frozen, open_weights
-from diptych.engine.evaluation.passes import checked_run, store_features
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output
+from diptych.configs.settings import UserFlags
+from diptych.data.images import open_images
+from diptych.engine.commands import eval_results
+from diptych.engine.evaluation.features import checked_run, store_features
+from diptych.engine.inference.building import load_frozen, open_weights
+from diptych.engine.inference.predictor import join
 from diptych.engine.results import Embeddings
-from diptych.engine.run import eval_results
+from diptych.engine.store.outputs import Output
 from diptych.utils.files import atomic_write, writable_folder
 
 log = logging.getLogger("diptych")
@@ -24,30 +24,30 @@ FORMAT_VERSION = 1
 REQUIRED_ARRAYS = {"format_version", "features", "paths"}
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     archive = [Output(Path(asked["out"]), _is_own)] if "out" in asked else []
     return archive + eval_results.outputs(asked)
 
 
-def run(asked: Asked) -> Embeddings:
+def run(asked: UserFlags) -> Embeddings:
     weights = open_weights(asked["init_weight"])
     source = open_images(asked.section(DataSettings)).all
-    network, evaluator = load_frozen(asked, weights, source, each_image_alone=True)
-    batches = checked_run(evaluator, network, source)
+    network, predictor = load_frozen(asked, weights, source, each_image_alone=True)
+    batches = checked_run(predictor, network, source)
     if "out" in asked:
         folder = dist.on_master(lambda: writable_folder(Path(asked["out"]).parent))
         features_nd, indices_n = store_features(batches, folder)
     else:
         results = join(batches)
         features_nd, indices_n = results["features"].numpy(), results["indices"].numpy()
-    evaluator.release(network)
+    predictor.release(network)
 
     paths = [source.name(index) for index in indices_n]
     found = Embeddings(np.asarray(features_nd), paths, source.labels[indices_n], source.classes)
     if "out" in asked:
         dist.on_master(lambda: _write(found, Path(asked["out"])))
         log.info(f"Wrote {len(paths):,} vectors of {features_nd.shape[1]} numbers to {asked['out']}")
-    eval_results.record("embed", asked, evaluator.finish("embed", {}), {"images": len(paths), "out": asked.get("out")})
+    eval_results.record("embed", asked, predictor.finish("embed", {}), {"images": len(paths), "out": asked.get("out")})
     return found
 
 

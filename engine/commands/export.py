@@ -11,21 +11,21 @@ from torch import nn
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import BackboneSettings, InputSettings
-from diptych.configs.settings import Asked
-from diptych.engine.evaluation.encoder import Encoder
-from diptych.engine.evaluation.frozen import (
+from diptych.configs.settings import UserFlags
+from diptych.engine.export import TARGETS, checking, to_onnx
+from diptych.engine.export.base import Model, Target
+from diptych.engine.inference.building import (
     build_backbone,
     build_joined,
     refuse_other_features,
     resolve_frozen,
     suited_to_flags,
 )
-from diptych.engine.export import TARGETS, checking, to_onnx
-from diptych.engine.export.base import Model, Target
-from diptych.engine.outputs import Output
+from diptych.engine.inference.encoder import Encoder
 from diptych.engine.results import Export
-from diptych.engine.segment.saved import from_extras, is_segmenter, with_decoder
-from diptych.engine.weights import Weights, read_weights, single_network
+from diptych.engine.store.outputs import Output
+from diptych.engine.store.weights import Weights, read_weights, single_network
+from diptych.engine.tasks.masks.saved import from_extras, is_segmenter, with_decoder
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.names import plain_name
@@ -34,7 +34,7 @@ from diptych.models.weights.folding import plain_state_dict
 log = logging.getLogger("diptych")
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     target = TARGETS[asked["format"]]
     out = Path(asked["out"])
     if not target.FOLDER_FILES:
@@ -43,7 +43,7 @@ def outputs(asked: Asked) -> list[Output]:
     return [Output(out, lambda folder: not any(folder.iterdir()) or target.is_own(folder), is_folder=True), *files]
 
 
-def run(asked: Asked) -> Export:
+def run(asked: UserFlags) -> Export:
     return dist.on_master(lambda: _export(asked))
 
 
@@ -51,7 +51,7 @@ def _is_an_export(path: Path) -> bool:
     return any(target.is_own(path) for target in TARGETS.values() if not target.FOLDER_FILES)
 
 
-def _export(asked: Asked) -> Export:
+def _export(asked: UserFlags) -> Export:
     target = TARGETS[asked["format"]]
     out = Path(asked["out"]).resolve()
     if asked.get("with_preprocessing") and target is not to_onnx:
@@ -89,7 +89,7 @@ def _export(asked: Asked) -> Export:
     return Export(out, file_error if model.with_preprocessing else error, usage)
 
 
-def _build(asked: Asked, target: Target) -> tuple[Encoder, Model]:
+def _build(asked: UserFlags, target: Target) -> tuple[Encoder, Model]:
     """The network as it was trained, to check against, and its plain twin, to export."""
     weights = read_weights(asked["init_weight"])
     if weights.head:
@@ -144,7 +144,7 @@ def _build(asked: Asked, target: Target) -> tuple[Encoder, Model]:
 
 
 def _build_single(
-    asked: Asked, weights: Weights, target: Target
+    asked: UserFlags, weights: Weights, target: Target
 ) -> tuple[BackboneSettings, InputSettings, nn.Module, nn.Module]:
     if weights.backbone is None and "model" not in asked:
         raise UserError("Random weights have no architecture. Name one with --model.")

@@ -11,20 +11,19 @@ from torch import Tensor
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
-from diptych.engine.classify import confidence
-from diptych.engine.classify.linear_head import Examples, Fit, cross_validated_logits, fit_head
-from diptych.engine.classify.saving import is_saved_classifier, save_classifier
-from diptych.engine.evaluation import scores
-from diptych.engine.evaluation.frozen import PIXELS, load_frozen, open_weights, suited_to_flags, to_predict_with
-from diptych.engine.evaluation.passes import checked_run, store_features
+from diptych.engine.commands import eval_results
+from diptych.engine.evaluation import confidence, scores
+from diptych.engine.evaluation.features import checked_run, store_features
+from diptych.engine.evaluation.probe import Examples, Fit, cross_validated_logits, fit_head
 from diptych.engine.evaluation.splits import FOLDS, data_settings, open_labelled, stratified_sample
-from diptych.engine.outputs import Output
+from diptych.engine.inference.building import PIXELS, load_frozen, open_weights, suited_to_flags, to_predict_with
 from diptych.engine.results import Scores
-from diptych.engine.run import eval_results
-from diptych.engine.weights import seeing_whole_images
+from diptych.engine.store.outputs import Output
+from diptych.engine.store.weights import seeing_whole_images
+from diptych.engine.tasks.classes.saving import is_saved_classifier, save_classifier
 from diptych.utils.files import writable_folder
 
 log = logging.getLogger("diptych")
@@ -32,33 +31,33 @@ log = logging.getLogger("diptych")
 RANK_IMAGES = 50_000
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     classifier = [Output(Path(asked["out"]), is_saved_classifier)] if "out" in asked else []
     return classifier + eval_results.outputs(asked)
 
 
-def run(asked: Asked) -> Scores:
+def run(asked: UserFlags) -> Scores:
     weights = open_weights(asked["init_weight"])
     out = Path(asked["out"]) if "out" in asked else None
     if out and weights is PIXELS:
         raise UserError("Raw pixels are a baseline, with no network to save. Leave out --out, or give other weights.")
-    flags = Asked(seeing_whole_images(to_predict_with(asked) if out else asked, weights))
+    flags = UserFlags(seeing_whole_images(to_predict_with(asked) if out else asked, weights))
     weights = suited_to_flags(weights, flags)
     seed = asked.or_default("seed")
     splits = open_labelled(data_settings(asked), seed, may_cross_validate=True)
     classes = splits.train.classes
-    network, evaluator = load_frozen(flags, weights, splits.train)
+    network, predictor = load_frozen(flags, weights, splits.train)
     folder = dist.on_master(lambda: writable_folder(asked.get("exp_dir") or tempfile.gettempdir()))
 
     def examples_of(side: Source) -> Examples:
-        features_nd, readable_n = store_features(checked_run(evaluator, network, side), folder)
+        features_nd, readable_n = store_features(checked_run(predictor, network, side), folder)
         side = side.subset(readable_n)
         return Examples.of(features_nd, side.labels, side.groups, len(classes))
 
     train = examples_of(splits.train)
     val = examples_of(splits.val) if splits.val else None
     scored = val or train
-    evaluator.release(network)
+    predictor.release(network)
 
     def fit_and_save() -> tuple[float, Tensor]:
         """The decay, and the likeliest classes of the scored images."""
@@ -66,7 +65,7 @@ def run(asked: Asked) -> Scores:
         logits_nc = fit.head.logits(val) if val else cross_validated_logits(train, asked.get("folds") or FOLDS)
         if out:
             head = fit.head.state_dict(_temperature(fit, val, logits_nc))
-            save_classifier(out, flags, weights, network, evaluator.inputs, classes, head, _extras(train, val))
+            save_classifier(out, flags, weights, network, predictor.inputs, classes, head, _extras(train, val))
         return fit.decay, scores.top_classes(logits_nc)
 
     decay, ranked_nk = dist.on_master(fit_and_save)
@@ -74,7 +73,7 @@ def run(asked: Asked) -> Scores:
     recalls = scores.recalls(ranked_nk[:, 0], scored.labels, classes)
     log.info(printable(f"Recall, the weakest first: {scores.describe_weakest(recalls)}"))
     found = scores.classification_scores(ranked_nk, scored.labels)
-    metrics = evaluator.finish("linear", found)
+    metrics = predictor.finish("linear", found)
     metrics["effective_rank"] = dist.on_master(
         lambda: scores.effective_rank(torch.tensor(scored.features_nd[:: 1 + len(scored.rows) // RANK_IMAGES]))
     )

@@ -13,10 +13,11 @@ import numpy as np
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.data.decoding import tiles
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.decoding.readings import notes_of, reading_for
+from diptych.data.images import open_images
 from diptych.data.outputs import make_output_folder, refuse_data_folder
 from diptych.data.pixels import describe_notes, find_channels
 from diptych.data.skipped import MAX_SHARE, SkipList, printable
@@ -26,9 +27,8 @@ from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, PIXELS_FILE
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.stores import ArrayStore
 from diptych.data.survey import for_each_image
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output
 from diptych.engine.results import PackedCopy
+from diptych.engine.store.outputs import Output
 from diptych.utils import hardware
 from diptych.utils.files import PARTIAL, atomic_write
 
@@ -40,14 +40,14 @@ FILES = (PIXELS_FILE, SKIPPED_FILE, INDEX_FILE)
 _DTYPES = [np.dtype(name) for name in ArrayStore.DTYPES]
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     out = Path(asked["out"])
     refuse_data_folder(out, asked["data_path"])
     files = [Output(out / name, lambda path: _is_own_folder(path.parent)) for name in FILES]
     return [Output(out, _is_own_folder, is_folder=True), *files]
 
 
-def run(asked: Asked) -> PackedCopy:
+def run(asked: UserFlags) -> PackedCopy:
     if dist.get_world_size() > 1:
         raise UserError("pack uses every core from one process. Start it with python, not torchrun.")
     out = Path(asked["out"])

@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
+from diptych.data.images import open_images
 from diptych.data.sources.source import Source
-from diptych.engine.classify.confidence import distances
+from diptych.engine.commands import eval_results
 from diptych.engine.evaluation import scores
-from diptych.engine.evaluation.evaluator import Results, join
-from diptych.engine.evaluation.frozen import load_frozen, open_weights, refuse_other_features, to_predict_with
-from diptych.engine.evaluation.passes import checked_run
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output, check_outputs, remember, was_edited
+from diptych.engine.evaluation.confidence import distances
+from diptych.engine.evaluation.features import checked_run
+from diptych.engine.inference.building import load_frozen, open_weights, refuse_other_features, to_predict_with
+from diptych.engine.inference.predictor import Results, join
 from diptych.engine.results import PredictedMasks, Predictions
-from diptych.engine.run import eval_results
-from diptych.engine.segment.saved import is_segmenter
-from diptych.engine.segment.writing import write_masks
-from diptych.engine.weights import Weights
+from diptych.engine.store.outputs import Output, check_outputs, remember, was_edited
+from diptych.engine.store.weights import Weights
+from diptych.engine.tasks.masks.saved import is_segmenter
+from diptych.engine.tasks.masks.writing import write_masks
 from diptych.utils import spreadsheet
 
 log = logging.getLogger("diptych")
@@ -34,14 +34,14 @@ HEADER = ["path", "label", "confidence"]
 CONFIDENCE = re.compile(r"[01]\.\d{6}")
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     """Only the weights tell whether --out may be a folder, so one is checked when they have been read."""
     is_table = "out" in asked and not Path(asked["out"]).is_dir()
     table = [Output(Path(asked["out"]), _is_own)] if is_table else []
     return table + eval_results.outputs(asked)
 
 
-def run(asked: Asked) -> Predictions | PredictedMasks:
+def run(asked: UserFlags) -> Predictions | PredictedMasks:
     weights = open_weights(asked["init_weight"])
     if not weights.head or not weights.classes:
         raise UserError(
@@ -55,7 +55,7 @@ def run(asked: Asked) -> Predictions | PredictedMasks:
     return found
 
 
-def _classify(asked: Asked, weights: Weights, source: Source) -> Predictions:
+def _classify(asked: UserFlags, weights: Weights, source: Source) -> Predictions:
     assert weights.head and weights.classes
     classes = weights.classes
     if "out" in asked and dist.on_master(Path(asked["out"]).is_dir):
@@ -67,8 +67,8 @@ def _classify(asked: Asked, weights: Weights, source: Source) -> Predictions:
         )
     if asked.get("probabilities") and "reference" not in weights.extras:
         log.warning(f"{weights.origin} does not say that it was calibrated, so its probabilities may be too sure.")
-    encoder, evaluator = load_frozen(asked, weights, source, each_image_alone=True)
-    head = {name: value.to(evaluator.device, evaluator.dtype) for name, value in weights.head.items()}
+    encoder, predictor = load_frozen(asked, weights, source, each_image_alone=True)
+    head = {name: value.to(predictor.device, predictor.dtype) for name, value in weights.head.items()}
 
     def classify(features_bd: Tensor) -> Results:
         logits_bc = nn.functional.linear(features_bd, head["weight"], head.get("bias"))
@@ -79,14 +79,14 @@ def _classify(asked: Asked, weights: Weights, source: Source) -> Predictions:
             results["distances"] = distances(features_bd, weights.extras["reference"])
         return results
 
-    results = join(checked_run(evaluator, encoder, source, classify))
-    evaluator.release(encoder)
+    results = join(checked_run(predictor, encoder, source, classify))
+    predictor.release(encoder)
 
     found = Predictions(
         paths=[source.name(index) for index in results["indices"].tolist()],
         labels=[classes[label] for label in results["ranked"][:, 0].tolist()],
         confidences=results["confidence"].numpy(),
-        scores=evaluator.finish("predict", _score(results, source, classes)),
+        scores=predictor.finish("predict", _score(results, source, classes)),
         classes=classes,
         **{name: results[name].numpy() for name in ("probabilities", "distances") if name in results},
     )

@@ -4,22 +4,22 @@ import logging
 from pathlib import Path
 
 from diptych import dist
-from diptych.configs.settings import Asked
-from diptych.engine.outputs import Output
+from diptych.configs.settings import UserFlags
 from diptych.engine.report import page
 from diptych.engine.report.search_page import summarise_search, write_search_report
 from diptych.engine.report.summary import summarise_run
 from diptych.engine.results import BestEncoder, Run
-from diptych.engine.run.search_file import read_search
+from diptych.engine.store.outputs import Output
+from diptych.engine.store.run.search_file import read_search
 
 log = logging.getLogger("diptych")
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     return [Output(Path(asked["exp_dir"], page.FILE_NAME), page.is_own, "--exp_dir")]
 
 
-def run(asked: Asked) -> Run | BestEncoder:
+def run(asked: UserFlags) -> Run | BestEncoder:
     folder = Path(asked["exp_dir"])
     if search := dist.on_master(lambda: read_search(folder)):
         log.info(dist.on_master(lambda: write_search_report(folder, search)).headline)

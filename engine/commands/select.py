@@ -10,17 +10,17 @@ import torch
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
+from diptych.data.images import open_images
 from diptych.data.near_copies import find_near_copies, sketch
 from diptych.data.sources.source import Source
-from diptych.engine.evaluation.frozen import load_frozen, open_weights
-from diptych.engine.evaluation.passes import checked_run, store_features
+from diptych.engine.evaluation.features import checked_run, store_features
 from diptych.engine.evaluation.splits import open_eval_path
-from diptych.engine.images import open_images
-from diptych.engine.outputs import Output
+from diptych.engine.inference.building import load_frozen, open_weights
+from diptych.engine.labelling import label_list, spread
 from diptych.engine.results import Selection
-from diptych.engine.select import label_list, spread
-from diptych.engine.weights import seeing_whole_images
+from diptych.engine.store.outputs import Output
+from diptych.engine.store.weights import seeing_whole_images
 from diptych.utils.files import writable_folder
 
 log = logging.getLogger("diptych")
@@ -31,11 +31,11 @@ MOST_LABELLED = 10_000
 SKETCH_SIDE = 64
 
 
-def outputs(asked: Asked) -> list[Output]:
+def outputs(asked: UserFlags) -> list[Output]:
     return label_list.outputs(Path(asked["out"])) if "out" in asked else []
 
 
-def run(asked: Asked) -> Selection:
+def run(asked: UserFlags) -> Selection:
     count, seed = asked["count"], asked.or_default("seed")
     out = Path(asked["out"]) if "out" in asked else None
     if count > MOST_CHOSEN:
@@ -46,21 +46,21 @@ def run(asked: Asked) -> Selection:
     pool, labelled = _open(asked.section(DataSettings), seed)
     if count > len(pool):
         raise UserError(f"There are only {len(pool):,} images without a label to choose from. Lower --count.")
-    network, evaluator = load_frozen(Asked(seeing_whole_images(asked, weights)), weights, pool)
+    network, predictor = load_frozen(UserFlags(seeing_whole_images(asked, weights)), weights, pool)
     folder = dist.on_master(lambda: writable_folder(tempfile.gettempdir()))
-    stored = [store_features(checked_run(evaluator, network, side), folder) for side in (pool, *labelled)]
-    evaluator.release(network)
+    stored = [store_features(checked_run(predictor, network, side), folder) for side in (pool, *labelled)]
+    predictor.release(network)
     pool, *labelled = (side.subset(readable_n) for side, (_, readable_n) in zip((pool, *labelled), stored))
 
     rows = dist.on_master(lambda: _choose([features_nd for features_nd, _ in stored], pool, labelled, count, seed))
-    evaluator.finish("select", {})
+    predictor.finish("select", {})
     if not rows:
         raise UserError("Every image without a label is a near-copy of a labelled one. Add other images.")
     if len(rows) < count:
         log.warning(f"Only {len(rows):,} images were chosen, since all others are unreadable or their near-copies.")
     chosen = pool.subset(rows)
     if out:
-        dist.on_master(lambda: label_list.write_list(out, chosen, evaluator.pixel_format))
+        dist.on_master(lambda: label_list.write_list(out, chosen, predictor.pixel_format))
         log.info(f"Wrote {len(chosen):,} images to label to {out}. {label_list.sheet_path(out)} shows them.")
     return Selection([chosen.name(index) for index in range(len(chosen))], out, out and label_list.sheet_path(out))
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from diptych.configs.contenders import PIXELS
 from diptych.data.skipped import printable
-from diptych.engine.compare.contenders import PIXELS
 from diptych.engine.compare.scoring import DRAWS, Ranking
+from diptych.engine.evaluation.verdict import Verdict
 from diptych.engine.report.charts import COLOURS, GREY, draw_label_curves
-from diptych.engine.report.comparison import Verdict
 from diptych.engine.report.page import write_page
 from diptych.engine.results import ComparedWeights
 from diptych.utils.files import write_error

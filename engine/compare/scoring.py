@@ -9,15 +9,15 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
+from diptych.configs.contenders import PIXELS
 from diptych.configs.errors import UserError
 from diptych.data.sources.source import Source, Splits
-from diptych.engine.compare.contenders import PIXELS
-from diptych.engine.compare.feature_cache import Features
 from diptych.engine.evaluation import few_labels
 from diptych.engine.evaluation.scores import Z_95
 from diptych.engine.evaluation.splits import SPLIT_SEED, held_out_side, stratified_sample
-from diptych.engine.report.comparison import judge_difference
+from diptych.engine.evaluation.verdict import judge_difference
 from diptych.engine.results import ComparedWeights
+from diptych.engine.store.feature_cache import Features
 
 log = logging.getLogger("diptych")
 

@@ -1,8 +1,8 @@
 """Which of the compared weights to use, in plain words."""
 
-from diptych.engine.compare.contenders import PIXELS
+from diptych.configs.contenders import PIXELS
 from diptych.engine.compare.scoring import Ranking
-from diptych.engine.report.comparison import GAIN_THAT_MATTERS, Verdict, images_needed, is_download, judge_difference
+from diptych.engine.evaluation.verdict import GAIN_THAT_MATTERS, Verdict, images_needed, is_download, judge_difference
 from diptych.engine.results import ComparedWeights
 
 

@@ -17,9 +17,8 @@ from diptych.configs.settings import Settings
 from diptych.data.loader import Batch
 from diptych.data.sources.cache import release_freed_memory
 from diptych.data.sources.source import Source, Splits
-from diptych.engine.classify.confidence import calibrate, make_reference
 from diptych.engine.evaluation import scores
-from diptych.engine.evaluation.evaluator import CALIBRATION_IMAGES, Evaluator, Results
+from diptych.engine.evaluation.confidence import calibrate, make_reference
 from diptych.engine.evaluation.splits import (
     SPLIT_SEED,
     TooFewLabels,
@@ -28,6 +27,7 @@ from diptych.engine.evaluation.splits import (
     open_eval_path,
     stratified_sample,
 )
+from diptych.engine.inference.predictor import CALIBRATION_IMAGES, Predictor, Results
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.raw_pixels import RawPixels
 
@@ -55,7 +55,7 @@ class Monitor:
 
     def __init__(self, images: ScoredImages, settings: Settings) -> None:
         self.bank, self.queries, self.labelled = images
-        self.evaluator = Evaluator(settings.inputs, settings.compute)
+        self.predictor = Predictor(settings.inputs, settings.compute)
         self.seed = settings.run.seed
         self.knn_k = settings.scoring.knn_k
         self.features = settings.backbone.features
@@ -93,7 +93,7 @@ class Monitor:
         """
         if untrained:
             encoder = copy.deepcopy(encoder)
-            self.evaluator.set_statistics(encoder, self.bank, self.seed, min(CALIBRATION_IMAGES, len(self.bank)))
+            self.predictor.set_statistics(encoder, self.bank, self.seed, min(CALIBRATION_IMAGES, len(self.bank)))
         bank, queries = self._encode(encoder)
         metrics = {"effective_rank": scores.effective_rank(torch.cat([bank["features"], queries["features"]]))}
         self.latest = {"step": step, "classifier": head is not None and not untrained}
@@ -117,7 +117,7 @@ class Monitor:
     def _logits(self, head: nn.Module, queries: Results, step: int) -> Tensor | None:
         """None if this step's are not known."""
         blocks = queries["features"].split(scores.BLOCK)
-        return torch.cat([head(block_bd.to(self.evaluator.device)).cpu() for block_bd in blocks])
+        return torch.cat([head(block_bd.to(self.predictor.device)).cpu() for block_bd in blocks])
 
     def _judge_classifier(self, logits_qc: Tensor, bank: Results, queries: Results) -> dict[str, float]:
         """Its scores. Its mistakes and what `predict` needs go into `latest`."""
@@ -181,24 +181,24 @@ class Monitor:
 
     def _batches(self, source: Source) -> Iterable[Batch]:
         if self.cache is None:
-            return self.evaluator.batches(source)
+            return self.predictor.batches(source)
         if source not in self.cache:
-            self.cache[source] = [copy.deepcopy(batch) for batch in self.evaluator.batches(source)]
+            self.cache[source] = [copy.deepcopy(batch) for batch in self.predictor.batches(source)]
         return self.cache[source]
 
     def _encode(self, encoder: nn.Module) -> tuple[Results, Results]:
         def step(features_bd: Tensor) -> Results:
             return {"features": features_bd.nan_to_num(0.0, 0.0, 0.0)}  # a diverged run is scored, not crashed
 
-        bank = self.evaluator.collect(encoder, self._batches(self.bank), step)
+        bank = self.predictor.collect(encoder, self._batches(self.bank), step)
         if self.queries is self.bank:
             return bank, bank
-        return bank, self.evaluator.collect(encoder, self._batches(self.queries), step)
+        return bank, self.predictor.collect(encoder, self._batches(self.queries), step)
 
     def _search(self, bank: Results, queries: Results) -> tuple[Tensor, Tensor]:
         """Each query's likeliest classes, and its neighbours' positions in the bank."""
         k = scores.neighbour_count(len(bank["indices"]), self.knn_k) if self.labelled else 1
-        similarity_qk, position_qk = self.evaluator.neighbours(
+        similarity_qk, position_qk = self.predictor.neighbours(
             queries["features"], [bank["features"]], max(k, SHOWN_NEIGHBOURS)
         )
         labels_qk = bank["labels"][position_qk[:, :k]].clamp(min=0)

@@ -8,8 +8,8 @@ import numpy as np
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Values, fill
+from diptych.data.images import open_images
 from diptych.data.sources.source import Source, Splits
-from diptych.engine.images import open_images
 
 log = logging.getLogger("diptych")
 

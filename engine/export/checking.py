@@ -10,9 +10,9 @@ from torch import Tensor
 
 from diptych.data.outputs import write_bands
 from diptych.data.views.resizing import squash
-from diptych.engine.evaluation.encoder import Encoder
 from diptych.engine.export.base import Model, Target
 from diptych.engine.export.printed import python_lines, reading_lines
+from diptych.engine.inference.encoder import Encoder
 
 TOLERANCE = 1e-3  # rounding gives about 1e-6, folded GroupNorm about 1e-4, a misplaced layer about 1
 # `crop` works on bytes, with OpenCV's filter, and colours become grey bytes. No export rounds in just the same way.

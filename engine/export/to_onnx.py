@@ -14,9 +14,9 @@ from diptych.configs.errors import UserError
 from diptych.engine.export.base import Model, holds_bytes
 from diptych.engine.export.preprocessing import Preprocessing
 from diptych.engine.export.printed import python_lines, reading_lines
+from diptych.engine.tasks.masks.network import MaskNetwork
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.vit import for_one_size
-from diptych.models.segmenter import MaskNetwork
 
 FOLDER_FILES: tuple[str, ...] = ()
 JOINS_FEATURES = True

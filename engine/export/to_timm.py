@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diptych.engine.export.base import Model, same_shapes
 from diptych.engine.export.printed import python_lines
-from diptych.engine.weights.from_timm import RESIZE_OF_CROP_MODE, TIMM_FOLDER_VERSION
+from diptych.engine.store.weights.from_timm import RESIZE_OF_CROP_MODE, TIMM_FOLDER_VERSION
 from diptych.models.backbones.names import parse_name, without_options
 from diptych.models.backbones.options import timm_arguments
 from diptych.models.backbones.vit import for_one_size

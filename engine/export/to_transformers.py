@@ -13,7 +13,7 @@ from torch import Tensor
 from diptych.configs.errors import UserError
 from diptych.engine.export.base import Model
 from diptych.engine.export.printed import python_lines
-from diptych.engine.weights.from_transformers import FOLDER_VERSION
+from diptych.engine.store.weights.from_transformers import FOLDER_VERSION
 from diptych.models.backbones.vit import for_one_size
 from diptych.models.weights.to_transformers_layout import transformers_config, transformers_tensors
 from diptych.models.weights.transformers_layout import Unsupported

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from diptych.configs.settings import FLAGS, IN_MEMORY
 from diptych.engine.evaluation.scores import accuracy_margin
-from diptych.engine.report.comparison import FEWEST_IMAGES, Outcome, Verdict, images_needed, judge_difference
+from diptych.engine.evaluation.verdict import FEWEST_IMAGES, Outcome, Verdict, images_needed, judge_difference
 from diptych.engine.report.history import Row, RunHistory, column
 
 PIXELS = "raw pixels"

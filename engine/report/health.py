@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from diptych.engine.run.checkpoint import BEST_ENCODER
+from diptych.engine.store.run.checkpoint import BEST_ENCODER
 
 # An untrained head maps all images close together and its loss starts at chance, so early steps prove nothing.
 SETTLING_STEPS = 20

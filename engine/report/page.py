@@ -11,13 +11,12 @@ from typing import Any
 import jinja2
 
 from diptych.configs.errors import UserError
-from diptych.engine.report import report_data
+from diptych.engine.evaluation.verdict import Verdict
 from diptych.engine.report.charts import draw_charts
-from diptych.engine.report.comparison import Verdict
 from diptych.engine.report.history import RunHistory, column
 from diptych.engine.report.verdict import judge
-from diptych.engine.run import metrics
-from diptych.engine.run.config_file import read_config
+from diptych.engine.store.run import metrics, report_data
+from diptych.engine.store.run.config_file import read_config
 from diptych.utils.files import atomic_write
 
 FILE_NAME = "report.html"

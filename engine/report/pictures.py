@@ -13,12 +13,12 @@ from torch import Tensor
 
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.loader import sample_images
-from diptych.data.masks import VOID, colour_of
+from diptych.data.masks.legend import VOID, colour_of
 from diptych.data.pixels import to_preview
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.monitor import Monitor
-from diptych.engine.evaluation.scorer import Scorer
-from diptych.engine.segment.monitor import MaskMonitor
+from diptych.engine.tasks.masks.monitor import MaskMonitor
+from diptych.engine.training.monitor import Scorer
 from diptych.models.backbones.features import feature_maps
 from diptych.utils.modes import evaluating
 
@@ -85,7 +85,7 @@ def _overlays(monitor: MaskMonitor) -> dict[str, Any]:
 
 def preview(monitor: Scorer, source: Source, index: int, side: int) -> np.ndarray | None:
     try:
-        return to_preview(monitor.evaluator.pixel_format.convert(source.read(index, side)))
+        return to_preview(monitor.predictor.pixel_format.convert(source.read(index, side)))
     except Unreadable:
         return None
 
@@ -100,12 +100,12 @@ def patch_feature_rows(monitor: Scorer, encoder: Any) -> dict[str, list[str]]:
     """For a ViT: some images, and the three main components of their last patch tokens as red, green and blue."""
     if encoder.description.family != "vit" or not isinstance(monitor, Monitor):
         return {}
-    evaluator = monitor.evaluator
-    _, images = sample_images(monitor.bank, evaluator.pixel_format, PATCH_IMAGES, 0, evaluator.transform)
+    predictor = monitor.predictor
+    _, images = sample_images(monitor.bank, predictor.pixel_format, PATCH_IMAGES, 0, predictor.transform)
     if not images:
         return {}
     with evaluating(encoder):
-        maps = [feature_maps(encoder, evaluator.normalized(torch.tensor(image)[None]))[1][-1] for image in images]
+        maps = [feature_maps(encoder, predictor.normalized(torch.tensor(image)[None]))[1][-1] for image in images]
     tokens_bhwd = torch.cat(maps).movedim(1, -1).float().cpu().nan_to_num(0.0, 0.0, 0.0)
     tokens_bhwd = tokens_bhwd - tokens_bhwd.mean((0, 1, 2))
     tokens_nd = tokens_bhwd.flatten(0, 2)

@@ -8,12 +8,12 @@ import numpy as np
 
 from diptych.engine.auto.runs import plain_command
 from diptych.engine.auto.selection import labels_per_class
+from diptych.engine.evaluation.verdict import images_needed, judge_difference
 from diptych.engine.report import page
 from diptych.engine.report.baselines import DOWNLOAD, LABELS_PLACEHOLDER
-from diptych.engine.report.comparison import images_needed, judge_difference
 from diptych.engine.report.verdict import Verdict
 from diptych.engine.results import BestEncoder
-from diptych.engine.run.search_file import Search
+from diptych.engine.store.run.search_file import Search
 
 # In the order in which they matter to a user who could take them instead.
 BASELINES = {"download": "the best frozen download", "given": "the starting weights", "pixels": "raw pixels"}

@@ -4,8 +4,8 @@ Each headline gives the last step's score, which chose nothing. A higher one tha
 """
 
 from diptych.engine.evaluation.scores import accuracy_margin, describe_weakest
+from diptych.engine.evaluation.verdict import Verdict
 from diptych.engine.report.baselines import START, Baseline, hardest, too_few_labels
-from diptych.engine.report.comparison import Verdict
 from diptych.engine.report.history import Row, RunHistory
 
 LEAD_OVER_CONSTANT = 5.0  # points of mIoU; a rule of thumb

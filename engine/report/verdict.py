@@ -2,6 +2,7 @@
 
 import statistics
 
+from diptych.engine.evaluation.verdict import Verdict, is_download
 from diptych.engine.report.baselines import (
     PIXELS,
     START,
@@ -12,11 +13,10 @@ from diptych.engine.report.baselines import (
     latest_score,
     too_few_labels,
 )
-from diptych.engine.report.comparison import Verdict, is_download
 from diptych.engine.report.health import STUCK_STEPS, best_row, collapse_reason
 from diptych.engine.report.history import Row, RunHistory, column
 from diptych.engine.report.supervised import judge_classifier, judge_segmenter
-from diptych.engine.run.checkpoint import BEST_ENCODER
+from diptych.engine.store.run.checkpoint import BEST_ENCODER
 
 # Rules of thumb. Adapting trained weights takes fewer images than learning from nothing.
 FEW_IMAGES_FROM_RANDOM, FEW_IMAGES_FROM_TRAINED = 1000, 200

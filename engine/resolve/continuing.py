@@ -4,7 +4,7 @@ import math
 
 from diptych import dist
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.weights import Weights
+from diptych.engine.store.weights import Weights
 from diptych.models.methods.base import Method
 
 CPU_BATCH = 32

@@ -8,7 +8,7 @@ from diptych.configs.yaml_files import read_recipe
 from diptych.data.pixels import DataStats
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import LARGEST_SIDE
-from diptych.engine.weights import Weights
+from diptych.engine.store.weights import Weights
 from diptych.models.methods.base import Method
 
 CHEAPEST_SIDE = 32  # a ResNet's stride

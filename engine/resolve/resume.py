@@ -6,12 +6,12 @@ from typing import Any
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.settings import FLAGS, Asked, Settings, Values, to_plain, with_absolute_paths
+from diptych.configs.settings import FLAGS, Settings, UserFlags, Values, to_plain, with_absolute_paths
 from diptych.configs.yaml_files import LENGTHS
 from diptych.data.sources.fingerprint import describe_changes
 from diptych.data.sources.source import Source
-from diptych.engine.run.checkpoint import NEWEST, Checkpoint, load_checkpoint
-from diptych.engine.run.folder import RunFolder
+from diptych.engine.store.run.checkpoint import NEWEST, Checkpoint, load_checkpoint
+from diptych.engine.store.run.folder import RunFolder
 from diptych.utils import hardware
 
 log = logging.getLogger("diptych")
@@ -25,7 +25,7 @@ LAUNCH_ONLY = (
 OLDER_RUNS = {"features": "last", "folds": 0}
 
 
-def find_checkpoint(folder: RunFolder, asked: Asked) -> Checkpoint | None:
+def find_checkpoint(folder: RunFolder, asked: UserFlags) -> Checkpoint | None:
     """The folder's own, or that of --resume_from if it is further on. So a requeued command does not go back."""
     checkpoint = folder.read_checkpoint()
     if path := asked.get("resume_from"):
@@ -45,7 +45,7 @@ def find_checkpoint(folder: RunFolder, asked: Asked) -> Checkpoint | None:
     return checkpoint
 
 
-def resumed_settings(checkpoint: Checkpoint, asked: Asked) -> Settings:
+def resumed_settings(checkpoint: Checkpoint, asked: UserFlags) -> Settings:
     """The stored settings, with this launch's values for the flags that may change."""
     if checkpoint.classes and "method" not in asked:
         raise UserError(
@@ -83,7 +83,7 @@ def newer_flags(checkpoint: Checkpoint) -> set[str]:
 
 def _stored_values(checkpoint: Checkpoint) -> dict[str, Any]:
     """A value for every flag. The flags of a method that has since been removed are passed over."""
-    stored = Asked(OLDER_RUNS | {name: value for name, value in checkpoint.args.items() if name in FLAGS})
+    stored = UserFlags(OLDER_RUNS | {name: value for name, value in checkpoint.args.items() if name in FLAGS})
     return {name: stored.or_default(name) for name in FLAGS}
 
 
@@ -91,7 +91,7 @@ def _fixed_values(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: value for name, value in _stored_values(checkpoint).items() if not FLAGS[name].free}
 
 
-def _asks_for_another_run(checkpoint: Checkpoint, asked: Asked) -> bool:
+def _asks_for_another_run(checkpoint: Checkpoint, asked: UserFlags) -> bool:
     """Whether this is a whole command, and not the first one again. One that leaves out the data means to resume."""
     fixed_then = {name for name in checkpoint.given if not FLAGS[name].free}
     fixed_now = {name for name in asked if not FLAGS[name].free}
@@ -104,7 +104,7 @@ def _asks_for_another_run(checkpoint: Checkpoint, asked: Asked) -> bool:
 def _contradictions(checkpoint: Checkpoint, values: Values) -> dict[str, str]:
     """By flag, in words. A value may repeat the stored one, or the one first given (`--precision auto`, `--dp 0`)."""
     stored = _fixed_values(checkpoint)
-    agreeing = [*stored.items(), *Asked(checkpoint.given).items(), ("precision", "auto")]
+    agreeing = [*stored.items(), *UserFlags(checkpoint.given).items(), ("precision", "auto")]
     if not stored["init_weight"]:
         agreeing.append(("init_weight", "random"))
     compared = stored.keys() - newer_flags(checkpoint)

@@ -13,7 +13,7 @@ from diptych.data.sources.source import Source
 from diptych.data.views.appearance import measure_appearance, measure_symmetry
 from diptych.engine.resolve.continuing import freeze_first_blocks
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.weights import Weights, seeing_whole_images
+from diptych.engine.store.weights import Weights, seeing_whole_images
 from diptych.models.methods.base import SizeRule
 
 FEW_LABELS, MANY_LABELS = 30, 1000  # a class
@@ -46,12 +46,12 @@ def _choose_flips_and_turns(draft: Draft, source: Source, stats: DataStats) -> N
     if not symmetry.allows_mirroring:
         draft.choose("flip_p", 0.0, "a class looks different in a mirror")
     elif symmetry.allows_turning:
-        _turn_if_there_is_no_up(draft, source, pixel_format)
+        _turn_if_any_rotation_fits(draft, source, pixel_format)
 
 
-def _turn_if_there_is_no_up(draft: Draft, source: Source, pixel_format: PixelFormat) -> None:
-    if not dist.on_master(lambda: measure_appearance(source, pixel_format)).has_up:
-        draft.choose("rotate_p", 1.0, "the images have no up")
+def _turn_if_any_rotation_fits(draft: Draft, source: Source, pixel_format: PixelFormat) -> None:
+    if not dist.on_master(lambda: measure_appearance(source, pixel_format)).is_upright:
+        draft.choose("rotate_p", 1.0, "the images look the same at any rotation")
 
 
 def choose_for_segmenter(
@@ -69,7 +69,7 @@ def choose_for_segmenter(
         sides = [min(side * scale, LONGEST_SIDE) for side in typical]
         reason = f"the images are about {typical[0]}x{typical[1]}; at most {LONGEST_SIDE}, in multiples of {unit}"
         draft.replace("input_size", [max(least, round(side / unit) * unit) for side in sides], reason)
-    _turn_if_there_is_no_up(draft, source, PixelFormat(stats.channels, stats.value_range))
+    _turn_if_any_rotation_fits(draft, source, PixelFormat(stats.channels, stats.value_range))
     _choose_batch(draft, 16 if dist.get_device().type == "cuda" else 8, len(source))
     draft.rate_share = 2.0 if weights.backbone is None else 5.0
     if weights.backbone is not None:

@@ -9,20 +9,20 @@ from diptych.engine.resolve.draft import Draft
 
 
 def choose_views_by_appearance(draft: Draft, stats: DataStats, source: Source) -> None:
-    """Turns where the images have no up, and no change of colour where colour is likely the signal. Collective."""
+    """Rotations where the images allow them, and no change of colour where colour is likely the signal. Collective."""
     if "views" in draft or stats.channels not in (1, 3):
         return
     found = dist.on_master(lambda: measure_appearance(source, PixelFormat(stats.channels, stats.value_range)))
     change = f"upside down they change {found.mirror_ratio:.2f} times as much as mirrored"
     if stats.grey:
         draft.choose("views", "grey", "the images have no colour")
-        if not found.has_up:
-            draft.choose("rotate_p", 1.0, f"the images have no up: {change}")
-    elif not found.has_up:
-        reason = f"the images have no up ({change}), and in such images colour is usually the signal"
+        if not found.is_upright:
+            draft.choose("rotate_p", 1.0, f"the images look the same at any rotation: {change}")
+    elif not found.is_upright:
+        reason = f"the images look the same at any rotation ({change}), and in such images colour is usually the signal"
         draft.choose("views", "microscopy", reason)
     else:
-        draft.choose("views", "photos", f"the images have an up: {change}")
+        draft.choose("views", "photos", f"the images are upright: {change}")
         if found.has_one_hue:
             draft.choose("hue", 0.0, "the images share one hue, so a difference in colour is likely the signal")
             draft.choose("saturation", 0.0, "likewise")
@@ -35,7 +35,7 @@ def resolve_views(draft: Draft, stats: DataStats, patch: int = 1) -> None:
     if stats.grey:
         draft.choose("views", "grey", "the images have no colour")
     elif stats.channels != 3:
-        draft.choose("views", "overhead", "bands are not colours, and such images seldom have an up")
+        draft.choose("views", "overhead", "bands are not colours, and such images are seldom upright")
     draft.choose("views", "photos", "the images have colour; see also overhead, microscopy and grey")
     preset = PRESETS[draft["views"]]
     if min(height, width) <= 64 and preset["blur_p"]:

@@ -15,8 +15,8 @@ from queue import Empty, SimpleQueue
 
 import filelock
 
-from diptych.engine.run import config_file, metrics, tracked_runs
-from diptych.engine.run.tracked_runs import TrackedRun
+from diptych.engine.store.run import config_file, metrics, tracked_runs
+from diptych.engine.store.run.tracked_runs import TrackedRun
 from diptych.engine.tracking.services import SERVICES, Outcome, Service
 
 POLL_SECONDS = 2.0

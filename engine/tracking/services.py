@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from diptych.engine.run.tracked_runs import TrackedRun
+from diptych.engine.store.run.tracked_runs import TrackedRun
 
 PROJECT = "diptych"  # unless the tracker's own environment variables name another
 

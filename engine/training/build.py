@@ -25,7 +25,7 @@ from diptych.utils import hardware
 from diptych.utils.optim.schedules import Schedule
 
 if TYPE_CHECKING:
-    from diptych.engine.training.tasks import Task
+    from diptych.engine.tasks import Task
 
 
 def build_encoder(settings: Settings, task: Task) -> nn.Module:

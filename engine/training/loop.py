@@ -10,9 +10,9 @@ from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
 from diptych.data.feed import Feed
 from diptych.data.loader import Batch, Loader
-from diptych.engine.evaluation.scorer import Scorer
-from diptych.engine.run.checkpoint import Checkpoint
-from diptych.engine.training.news import News, share_news
+from diptych.engine.store.run.checkpoint import Checkpoint
+from diptych.engine.training.monitor import Scorer
+from diptych.engine.training.rank_status import RankStatus, share_status
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.saver import Diverged, Saver
 from diptych.engine.training.step import Stepper
@@ -87,24 +87,24 @@ class Trainer:
         """Before each step the ranks share what only one of them may know, so that none stops alone."""
         error = batch if isinstance(batch, UserError) else self.logger.write_error
         unreadable = [] if isinstance(batch, UserError) else self.saver.skipped.not_yet_listed(batch.skipped)
-        own_news = News(
+        own_status = RankStatus(
             signal_number=self.stop.received,
             save_is_due=self.saver.interval_has_passed(),
             unreadable=unreadable,
             error=str(error or ""),
         )
-        news = share_news(own_news)
-        if news.save_is_due:
+        status = share_status(own_status)
+        if status.save_is_due:
             self.saver.request_save()
         try:
-            self.saver.skipped.add(news.unreadable)  # refuses to go on if there are too many
-            if news.error or isinstance(batch, UserError):
-                raise UserError(news.error)
+            self.saver.skipped.add(status.unreadable)  # refuses to go on if there are too many
+            if status.error or isinstance(batch, UserError):
+                raise UserError(status.error)
         except UserError:
             self.saver.save(self.step)
             raise
-        if news.signal_number:
-            raise Interrupted(news.signal_number)
+        if status.signal_number:
+            raise Interrupted(status.signal_number)
         return batch
 
     def _score_if_due(self) -> None:

@@ -16,11 +16,11 @@ from diptych import dist
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
 from diptych.engine.report.health import SETTLING_STEPS, below_pixels_warning, below_start_warning, collapse_reason
-from diptych.engine.run import metrics as metrics_file
-from diptych.engine.run import tracked_runs
-from diptych.engine.run.checkpoint import Checkpoint
-from diptych.engine.run.folder import RunFolder
-from diptych.engine.run.metrics import Row
+from diptych.engine.store.run import metrics as metrics_file
+from diptych.engine.store.run import tracked_runs
+from diptych.engine.store.run.checkpoint import Checkpoint
+from diptych.engine.store.run.folder import RunFolder
+from diptych.engine.store.run.metrics import Row
 from diptych.engine.tracking.tracker import Tracker
 from diptych.engine.training.board_pictures import BoardPictures
 from diptych.models.methods.base import Metrics

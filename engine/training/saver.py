@@ -10,20 +10,21 @@ import torch
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import SavingSettings
-from diptych.configs.settings import Asked, Settings
+from diptych.configs.settings import Settings, UserFlags
 from diptych.data.sources.fingerprint import fingerprint
 from diptych.data.sources.source import Splits
-from diptych.engine.evaluation.scorer import Scorer
-from diptych.engine.report import page, report_data
+from diptych.engine.report import page
 from diptych.engine.report.health import best_row
 from diptych.engine.report.pictures import collect_report_data, patch_feature_rows, picture_rows
 from diptych.engine.resolve.resume import newer_flags
-from diptych.engine.run.checkpoint import BEST_ENCODER, Checkpoint, SavedModel, save_checkpoint, save_weights
-from diptych.engine.run.folder import RunFolder
-from diptych.engine.run.skipped_files import SkippedFiles
+from diptych.engine.store.run import report_data
+from diptych.engine.store.run.checkpoint import BEST_ENCODER, Checkpoint, SavedModel, save_checkpoint, save_weights
+from diptych.engine.store.run.folder import RunFolder
+from diptych.engine.store.run.skipped_files import SkippedFiles
+from diptych.engine.tasks import Task
+from diptych.engine.training.monitor import Scorer
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.step import Stepper
-from diptych.engine.training.tasks import Task
 from diptych.models.layers.low_rank import merged
 from diptych.models.weights.folding import plain_state_dict
 from diptych.utils.optim.schedules import is_due
@@ -49,7 +50,7 @@ class Saver:
     def __init__(
         self,
         folder: RunFolder,
-        asked: Asked,
+        asked: UserFlags,
         settings: Settings,
         task: Task,
         splits: Splits,
@@ -64,7 +65,7 @@ class Saver:
         self.stepper = stepper
         self.monitor = monitor
         self.logger = logger
-        self.skipped = SkippedFiles(folder, splits, monitor.evaluator.skipped)
+        self.skipped = SkippedFiles(folder, splits, monitor.predictor.skipped)
         # What a checkpoint says about the run.
         self.args = settings.flatten()  # every resolved setting
         self.given = asked.flatten()  # the flags of the first launch

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from diptych import dist
 from diptych.configs.sections import ComputeSettings, OptimizerSettings
-from diptych.engine.run.checkpoint import Checkpoint
+from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.models.layers.norms import RunningStatistics
 from diptych.models.layers.standardizing import standardized_together, standardizing_convolutions
 from diptych.models.methods.base import Encodings, Inputs, Method, Metrics

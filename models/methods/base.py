@@ -59,7 +59,7 @@ class Method(nn.Module):
     view_defaults: ClassVar[dict[str, Any]] = {}  # by flag; they give way to the rules for trained weights
     protects_trained_weights = False  # whether `engine/resolve/continuing.py` applies to a run from --init_weight
     continuing_defaults: ClassVar[dict[str, Any]] = {}  # by flag, for such a run
-    needs_teacher = False  # whether it is built with a lesson and a teacher too, as distill.py is
+    needs_teacher = False  # whether it is built with targets and a teacher too, as distill.py is
 
     @classmethod
     def default_model(cls, side: int) -> str | None:

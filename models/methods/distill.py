@@ -21,7 +21,7 @@ class DistillSettings:
     queue_size: int
 
 
-class Lesson(NamedTuple):
+class DistillTargets(NamedTuple):
     """What is fitted to the teacher at a run's first launch. The checkpoint holds it under these names."""
 
     teacher_mean: Tensor  # of each of its features
@@ -47,15 +47,15 @@ class Distill(Method):
     queue: Tensor  # the latest targets, as unit vectors
 
     def __init__(
-        self, encoder: nn.Module, settings: DistillSettings, lesson: Lesson, teacher: nn.Module | None
+        self, encoder: nn.Module, settings: DistillSettings, fitted: DistillTargets, teacher: nn.Module | None
     ) -> None:
         super().__init__()
         self.encoder = encoder
         self.teacher = teacher
         self.temperature = settings.temperature
-        width = lesson.teacher_axes.shape[1]
+        width = fitted.teacher_axes.shape[1]
         self.projector = nn.Linear(self.encoder.feature_width, width)
-        for name, tensor in lesson._asdict().items():
+        for name, tensor in fitted._asdict().items():
             self.register_buffer(name, tensor.clone())
         self.register_buffer("queue", F.normalize(torch.randn(settings.queue_size, width), dim=1))
         self.step_targets: list[Tensor] = []
@@ -91,8 +91,8 @@ class Distill(Method):
         if self.teacher is None:
             targets_bd = inputs.tensors[1]
         else:
-            lesson = Lesson(self.teacher_mean, self.teacher_axes, self.cached_targets)
-            targets_bd = lesson.to_targets(encodings["teacher"])
+            fitted = DistillTargets(self.teacher_mean, self.teacher_axes, self.cached_targets)
+            targets_bd = fitted.to_targets(encodings["teacher"])
         self.step_targets.append(targets_bd)
         error = F.mse_loss(encodings["student"], targets_bd)
         divergence = similarity_loss(encodings["student"], targets_bd, self.queue, self.temperature)

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms as T
 
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.data.views import on_device as device_views
 from diptych.data.views import params as vp
 from diptych.data.views.maker import EvalTransform, ViewMaker
@@ -26,7 +26,7 @@ def picture(height=72, width=96, channels=3):
 
 
 def maker(size=(48, 48), **settings):
-    return ViewMaker.from_config(Asked(settings), size)
+    return ViewMaker.from_config(UserFlags(settings), size)
 
 
 def statistics(views_nhwc):
@@ -134,7 +134,7 @@ def test_squash_is_pillows_filter_and_pad_keeps_the_proportions(seed):
 def test_a_training_view_of_the_whole_area_keeps_both_ends_of_a_long_image(mode):
     image = np.zeros((20, 400, 3), np.uint8)
     image[:, :4] = image[:, -4:] = 255
-    maker = ViewMaker.from_config(Asked({"views": "crop", "crop": (1, 1), "large_views": 1}), (32, 32))
+    maker = ViewMaker.from_config(UserFlags({"views": "crop", "crop": (1, 1), "large_views": 1}), (32, 32))
     maker.mode = mode
     [views] = maker([image] * 200, np.arange(200), 0, 0)
     assert (views[:, :, [0, -1]].max(1) > 30).all()

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from conftest import resolved, run_ranks
+from diptych.engine.tasks import get_task
 from diptych.engine.training.build import build_encoder, build_method
-from diptych.engine.training.tasks import get_task
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.heads import MLP
 from diptych.models.layers.convolutions import Conv2d, Linear, StemPool

@@ -13,7 +13,7 @@ import torch
 
 from conftest import run_ranks
 from diptych.configs.errors import UserError
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.models.backbones.description import describe
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.layers.norms import group_batch_norms
@@ -28,7 +28,7 @@ def build(model="ws_mini4", **settings):
     flags = {"input_size": "24x32", "channels": 3} | settings
     encoder = get_encoder(model, channels=flags["channels"], drop_path=flags.get("dp", 0.0))
     flags["decoder_width"] = decoder_width_for(encoder.feature_width)
-    method = SparK(encoder, Asked(flags).section(SparKSettings))
+    method = SparK(encoder, UserFlags(flags).section(SparKSettings))
     group_batch_norms(method, flags.get("bn_group_size"))
     return method.to(memory_format=torch.channels_last)
 

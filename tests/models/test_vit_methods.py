@@ -10,9 +10,9 @@ from lightly.models.utils import get_at_index, normalize_mean_var, patchify
 
 from conftest import TINY_VIT, resolved
 from diptych.configs.errors import UserError
+from diptych.engine.tasks import get_task
+from diptych.engine.tasks.pretraining.teacher import main_axes
 from diptych.engine.training.build import build_encoder, build_method, build_stepper
-from diptych.engine.training.tasks import get_task
-from diptych.engine.training.teacher import main_axes
 from diptych.models import losses
 from diptych.models.methods.patches import shuffled_with_rectangles_first
 

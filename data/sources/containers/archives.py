@@ -15,7 +15,7 @@ from diptych.data.sources.containers.listing import METADATA_FILES, OUTPUT_NAMES
 from diptych.data.sources.containers.members import STORED, Member, Unsupported, read_member
 from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TRAIN, IndexBuilder
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import describe_several_labels
 
 MAX_NESTING = 4  # archives, counting the outermost. ImageNet's download has two

@@ -11,7 +11,7 @@ from diptych.data.sources.containers.folders import relative_name
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.layout.words import is_mask_name, split_named
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides, as_text
 from diptych.data.sources.tables.columns import LABEL_HEADERS, SPLIT_HEADERS, simplify
 

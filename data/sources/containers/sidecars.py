@@ -3,7 +3,7 @@
 import json
 
 from diptych.configs.errors import UserError, suggest
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 
 MAX_SIDECAR = 1 << 20  # bytes
 LABEL_KEYS = ("cls", "label", "class")

@@ -15,7 +15,7 @@ from diptych.data.sources.layout.selection import label_by_pattern, leave_out_ro
 from diptych.data.sources.layout.splits import describe_splits, find_splits, settle_sides
 from diptych.data.sources.layout.tree import Folder, count_images, make_folders
 from diptych.data.sources.layout.words import is_plain_name
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.stores import open_store
 from diptych.data.sources.tables.metadata import apply_metadata
 

@@ -11,7 +11,7 @@ import numpy as np
 from diptych.configs.errors import UserError
 from diptych.data.sources.containers.listing import METADATA_FILES
 from diptych.data.sources.index import Index
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 
 
 def matching(pattern: str, names: Sequence[str], root: str) -> np.ndarray:

@@ -13,7 +13,7 @@ from diptych.data.sources.containers.parquet import import_pyarrow, list_parquet
 from diptych.data.sources.index import Index
 from diptych.data.sources.layout.arrange import arrange
 from diptych.data.sources.layout.selection import matching
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.scans.paths import Plan
 from diptych.data.sources.tables.lists import list_table
 

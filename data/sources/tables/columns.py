@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from diptych.configs.errors import UserError, suggest
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.words import is_mask_name
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides
 from diptych.data.sources.tables.rows import Row, Table
 

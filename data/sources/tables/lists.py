@@ -12,7 +12,7 @@ from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.containers.kinds import FORMATS, Formats
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, Index, IndexBuilder, stamp
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides
 from diptych.data.sources.tables.columns import Columns, NoImages
 from diptych.data.sources.tables.locating import Ids, find_base

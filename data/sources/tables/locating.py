@@ -13,7 +13,7 @@ from diptych.data.sources.index import IndexBuilder, encode_name, strings
 from diptych.data.sources.layout.pairing import stem_of
 from diptych.data.sources.layout.selection import matching
 from diptych.data.sources.layout.words import is_mask_name, split_named, split_of_path
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 
 ID_DEPTH = 4  # levels of folders below a list in which its ids are looked for
 _LIST_FOLDERS = ("meta", "imagesets", "splits", "lists", "annotations", "labels")

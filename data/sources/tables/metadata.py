@@ -11,7 +11,7 @@ from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import NO_SIDE, TRAIN
 from diptych.data.sources.layout.selection import matching
-from diptych.data.sources.scans.options import Options
+from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides
 from diptych.data.sources.tables.columns import Columns, NoImages
 from diptych.data.sources.tables.rows import Table

@@ -16,7 +16,7 @@ from test_weights import make_run
 import diptych
 from conftest import TINY, assert_same_run, checkpoint, make_images, refused, run_main
 from diptych.engine.auto import plan, runs
-from diptych.engine.run.search_file import read_search
+from diptych.engine.store.run.search_file import read_search
 from diptych.engine.training.step import Stepper
 
 STEPS = 6

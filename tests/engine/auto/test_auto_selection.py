@@ -9,7 +9,7 @@ import torch
 from diptych.engine.auto import plan, selection
 from diptych.engine.evaluation.few_labels import kernel
 from diptych.engine.report.search_page import judge_search
-from diptych.engine.run.search_file import Candidate, Search
+from diptych.engine.store.run.search_file import Candidate, Search
 
 LABELS = np.repeat(np.arange(4), 30)
 

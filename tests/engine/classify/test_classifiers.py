@@ -12,7 +12,7 @@ from PIL import Image
 import diptych
 from conftest import TINY, assert_same_run, checkpoint, make_images, rows, run_main
 from diptych import UserError
-from diptych.engine.weights import read_weights
+from diptych.engine.store.weights import read_weights
 
 RANDOM = {"init_weight": "random", "model": "mini16", "stem": "small", "input_size": 32}
 

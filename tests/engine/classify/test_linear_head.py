@@ -7,8 +7,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from test_scores import blobs
 
-from diptych.engine.classify import confidence, linear_head
-from diptych.engine.classify.linear_head import Examples, cross_validated_logits, fit_head, fit_path
+from diptych.engine.evaluation import confidence
+from diptych.engine.evaluation import probe as linear_head
+from diptych.engine.evaluation.probe import Examples, cross_validated_logits, fit_head, fit_path
 from diptych.engine.evaluation.splits import fold_masks
 
 

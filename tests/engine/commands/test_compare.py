@@ -13,9 +13,9 @@ import diptych
 from conftest import make_images, run_ranks
 from diptych.configs.arguments import parse
 from diptych.engine.compare import scoring
-from diptych.engine.compare.feature_cache import Features
 from diptych.engine.compare.verdict import judge_ranking
 from diptych.engine.evaluation.few_labels import draw_labels
+from diptych.engine.store.feature_cache import Features
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.backbones.raw_pixels import RawPixels
 

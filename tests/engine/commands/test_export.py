@@ -18,7 +18,7 @@ from conftest import checkpoint, run_main
 from diptych import export
 from diptych.configs.errors import UserError
 from diptych.engine.export import to_onnx, to_timm
-from diptych.engine.weights import read_weights
+from diptych.engine.store.weights import read_weights
 from diptych.models.backbones.encoders import get_encoder
 
 CLASSES = ["cat", 'it\'s "a" dog', "鳥"]

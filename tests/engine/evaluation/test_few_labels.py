@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from diptych.engine.evaluation.few_labels import draw_labels, fit_and_predict, kernel, paired_difference, right_answers
-from diptych.engine.report.comparison import images_needed, judge_difference
+from diptych.engine.evaluation.verdict import images_needed, judge_difference
 
 
 def clusters(labels_n, width, separation, rng):

@@ -17,10 +17,11 @@ from torch import nn
 
 from conftest import TINY, make_images, monitor_of, run_main
 from diptych.configs.errors import UserError
-from diptych.engine.report import pictures, report_data
+from diptych.engine.report import pictures
 from diptych.engine.report.history import RunHistory
 from diptych.engine.report.page import write_report
 from diptych.engine.report.verdict import judge
+from diptych.engine.store.run import report_data
 from diptych.models.backbones.raw_pixels import RawPixels
 
 TRAINING = {"loss": 4.0, "chance_loss": 6.9, "pos_cos": 0.8, "neg_cos": 0.1, "data_wait": 0.1, "lr": 0.1}

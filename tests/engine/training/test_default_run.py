@@ -13,7 +13,7 @@ from conftest import assert_same_run, checkpoint, make_images, run_main
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.arrays import from_arrays
 from diptych.data.views.appearance import measure_appearance
-from diptych.engine.resolve import budget
+from diptych.engine.training import budget
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.backbones.resnet_start import apply_start
 from diptych.models.losses import queue_loss
@@ -37,14 +37,14 @@ def test_the_batchs_other_keys_count_as_a_longer_queue():
     torch.testing.assert_close(queue_loss(query, key, queue, 0.2, batch_negatives=True), expected)
 
 
-@pytest.mark.parametrize(("has_up", "has_one_hue"), [(False, False), (False, True), (True, False), (True, True)])
-def test_images_show_whether_they_have_an_up_and_one_hue(has_up, has_one_hue):
+@pytest.mark.parametrize(("is_upright", "has_one_hue"), [(False, False), (False, True), (True, False), (True, True)])
+def test_images_show_whether_they_have_an_up_and_one_hue(is_upright, has_one_hue):
     rng = np.random.default_rng(0)
     blobs = F.interpolate(torch.tensor(rng.normal(0, 15, (200, 1, 4, 4))), 32, mode="bilinear").numpy()[:, 0, ..., None]
-    sky = has_up * np.linspace(30, -30, 32)[:, None, None]
+    sky = is_upright * np.linspace(30, -30, 32)[:, None, None]
     tint = rng.normal([20, 0, -20] if has_one_hue else 0, 3 if has_one_hue else 15, (200, 1, 1, 3))
     found = measure_appearance(from_arrays((128 + blobs + sky + tint).astype(np.uint8)).all, PixelFormat(3, None))
-    assert (found.has_up, found.has_one_hue) == (has_up, has_one_hue)
+    assert (found.is_upright, found.has_one_hue) == (is_upright, has_one_hue)
 
 
 @pytest.mark.parametrize(

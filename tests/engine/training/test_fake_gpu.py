@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from conftest import TINY, TINY_VIT, make_masked, method_flags, run_main
-from diptych.configs.settings import Asked
+from diptych.configs.settings import UserFlags
 from diptych.engine.resolve.resume import resumed_settings
-from diptych.engine.run.checkpoint import load_checkpoint
+from diptych.engine.store.run.checkpoint import load_checkpoint
+from diptych.engine.tasks import get_task
 from diptych.engine.training import build
-from diptych.engine.training.tasks import get_task
 from diptych.models.methods import METHODS
 
 VARIANTS = [
@@ -24,7 +24,7 @@ VARIANTS = [
 
 def take_a_step(folder):
     checkpoint = load_checkpoint(folder / "checkpoint.pth")
-    settings = resumed_settings(checkpoint, Asked({"method": checkpoint.args["method"]}))
+    settings = resumed_settings(checkpoint, UserFlags({"method": checkpoint.args["method"]}))
     task = get_task(settings.run.method)
     train = task.open_splits(settings.data, settings.run.seed).train
     task.resume(checkpoint, settings, train)

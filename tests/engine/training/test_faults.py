@@ -14,7 +14,7 @@ import torch
 
 from conftest import TINY, assert_same_run, checkpoint, losses, refused, rows, run_main, start_main
 from diptych import dist
-from diptych.engine.run.checkpoint import DamagedCheckpoint, read_checkpoint
+from diptych.engine.store.run.checkpoint import DamagedCheckpoint, read_checkpoint
 from diptych.engine.training.step import Stepper
 from diptych.models.methods.moco import MoCo
 

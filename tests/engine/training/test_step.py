@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from conftest import resolved
+from diptych.engine.tasks import get_task
 from diptych.engine.training.build import build_encoder, build_method, build_stepper
-from diptych.engine.training.tasks import get_task
 from diptych.models import losses
 from diptych.models.methods.barlowtwins import barlow_twins_loss
 

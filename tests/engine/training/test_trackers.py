@@ -14,7 +14,7 @@ import pytest
 
 import diptych
 from conftest import TINY, Launch, checkpoint, losses, rows, run_main
-from diptych.engine.run import tracked_runs
+from diptych.engine.store.run import tracked_runs
 from diptych.engine.tracking import tracker
 
 SMALL = {"model": "ws_mini4", "input_size": 16, "bs": 8, "bn_group_size": 2, "log_every": 1, "dataloader_workers": 0}

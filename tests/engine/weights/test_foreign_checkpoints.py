@@ -14,7 +14,7 @@ from test_folding import difference, lived_in, pictures
 from test_weights import opened, prefixed, saved
 
 from diptych.configs.errors import UserError
-from diptych.engine.weights import read_weights
+from diptych.engine.store.weights import read_weights
 from diptych.models.backbones.encoders import get_encoder
 
 

@@ -16,7 +16,7 @@ from conftest import assert_same_run, run_main
 from diptych.configs.errors import UserError
 from diptych.engine.export import to_onnx, to_timm
 from diptych.engine.export.base import Model
-from diptych.engine.weights import DownloadFailed, read_weights
+from diptych.engine.store.weights import DownloadFailed, read_weights
 
 VIT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 40, "patch_size": 8}
 MODELS = {

@@ -16,9 +16,9 @@ from test_folding import difference, lived_in, pictures
 from torch import nn
 
 from diptych.configs.errors import UserError
-from diptych.engine.run.checkpoint import save_checkpoint
-from diptych.engine.weights import apply_settings, initialize_weight, load_backbone, read_weights
-from diptych.engine.weights.base import known_settings
+from diptych.engine.store.run.checkpoint import save_checkpoint
+from diptych.engine.store.weights import apply_settings, initialize_weight, load_backbone, read_weights
+from diptych.engine.store.weights.base import known_settings
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.weights.folding import plain_state_dict
 

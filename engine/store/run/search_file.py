@@ -1,0 +1,75 @@
+"""The format of search.pth: how far `auto` has come, and all that its report shows."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from diptych.configs.settings import without_retired
+from diptych.engine.store.run.checkpoint import read_checkpoint, save_checkpoint
+
+FILE_NAME = "search.pth"
+
+
+@dataclass
+class Candidate:
+    """One way to turn images into features, and what it gave on the probe images."""
+
+    source: str  # as for --init_weight; a trained network's is the name of its folder inside the search's
+    kind: str  # "pixels", "download", "given" or "trained"
+    size: int
+    features: str  # "last", "layers" or "both"
+    images_per_sec: float
+    mean: Tensor  # of each feature
+    scale: Tensor
+    kernel: Tensor | None = None  # see few_labels.kernel; None without labels, as is the score
+    score: float | None = None
+
+    @property
+    def name(self) -> str:
+        return "raw pixels" if self.kind == "pixels" else f"{self.source} at {self.size} px, {self.features}"
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+
+@dataclass
+class Training:
+    """A pretraining run in a folder inside the search's."""
+
+    flags: dict[str, Any]  # its plain command
+    state: str = "running"  # then "done" or "dropped"
+
+
+@dataclass
+class Search:
+    given: dict[str, Any]  # the flags of the first launch
+    seconds: float = 0.0
+    inputs: dict[str, Any] = field(default_factory=dict)  # of the image that all candidates start from
+    views: dict[str, Any] = field(default_factory=dict)  # the flags that were chosen for the data
+    probe: dict[str, Any] = field(default_factory=dict)  # the names and labels of the images that are scored
+    notes: list[str] = field(default_factory=list)  # what was chosen, and why
+    candidates: list[Candidate] = field(default_factory=list)
+    frozen_done: bool = False
+    trainings: dict[str, Training] = field(default_factory=dict)  # by folder
+    chosen: dict[str, int] = field(default_factory=dict)  # each part's name, and how often it is repeated
+    scores: dict[str, float] = field(default_factory=dict)  # of the result and its baselines
+    finished: bool = False
+
+
+def write_search(folder: Path, search: Search) -> None:
+    save_checkpoint(dataclasses.asdict(search), folder / FILE_NAME)
+
+
+def read_search(folder: Path) -> Search | None:
+    if not (folder / FILE_NAME).exists():
+        return None
+    content = read_checkpoint(folder / FILE_NAME)
+    del content["format_version"]
+    content["given"] = without_retired(content["given"])
+    content["candidates"] = [Candidate(**values) for values in content["candidates"]]
+    content["trainings"] = {name: Training(**values) for name, values in content["trainings"].items()}
+    return Search(**content)
