@@ -40,6 +40,11 @@ def log_account(splits: Splits) -> None:
     else:
         origin = _origin(indexes, "splits_from")
         lines.append(f"Splits: {len(splits.train):,} in train and {len(splits.val):,} in val{origin}.")
+    if source.groups is not None:
+        stated = source.groups[source.groups >= 0]
+        lines.append(f"Groups: {len(np.unique(stated)):,}, from {source.groups_from}.")
+        if len(stated) < len(source):
+            lines[-1] += f" Without a group: {_count(len(source) - len(stated), 'image')}."
     for line in lines + describe_left_out(indexes):
         log.info(printable(line))
     for warning in list_warnings(splits):

@@ -15,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from diptych.configs.errors import UserError
+from diptych.data.sources.group_ids import group_id
 
 FORMAT_VERSION = 1
 MAGIC = b"DIPTYCH\0"
@@ -125,13 +126,12 @@ class Index:
     def _is_consistent(self) -> bool:
         """A checksum that fits shows only that the file is as its writer left it."""
         meta, arrays = self.meta, self.arrays
-        texts = [meta["kind"], meta["root"], meta.get("labels_from", ""), meta.get("splits_from", "")]
+        texts = [meta["kind"], meta["root"], *(meta.get(f"{key}_from", "") for key in ("labels", "splits", "groups"))]
         for reason, (count, unit, example) in meta.get("left_out", {}).items():
             texts += [reason, unit, example, f"{count:d}"]
         by_row = [*_COLUMNS, *(key for key in arrays if key not in _NOT_BY_ROW and not key.startswith(_MASKS))]
         return (
             all(isinstance(text, str) for text in texts + meta["classes"] + meta["notes"])
-            and meta["group_count"] >= 0
             and 0 not in os.fsencode(meta["root"])
             and all(arrays[key].dtype == np.uint8 for key in ("names", "watched", "foreign"))
             and all(len(arrays[key]) == len(self) for key in by_row)
@@ -148,21 +148,23 @@ class IndexBuilder:
         self.meta: dict[str, Any] = {"kind": kind, "root": root, "notes": []}
         self.names, self.watched, self.foreign = bytearray(), bytearray(), bytearray()
         self.columns = {key: array("q") for key in ("ends", "sizes", "stamps", *extra)}
-        self.columns |= {"labels": array("i"), "groups": array("i"), "is_val": array("b")}
+        self.columns |= {"labels": array("i"), "groups": array("q"), "is_val": array("b")}
         self.classes: dict[str | None, int] = {None: -1}
-        self.groups: dict[str | None, int] = {None: -1}
         self.progress = progress_bar("Finding images", disable=quiet)
 
     def __len__(self) -> int:
         return len(self.columns["ends"])
 
-    def add(self, name: str, size: int, label: str | None, is_val: int, group: str | None = None, **extra: int) -> None:
+    def add(
+        self, name: str, size: int, label: str | None, is_val: int, group: str | int | None = None, **extra: int
+    ) -> None:
+        """`group` is a name, or the `group_id` of one."""
         columns = self.columns
         self.names += encode_name(name) + b"\0"
         columns["ends"].append(len(self.names))
         columns["sizes"].append(size)
         columns["labels"].append(self.classes.setdefault(label, len(self.classes) - 1))
-        columns["groups"].append(self.groups.setdefault(group, len(self.groups) - 1))
+        columns["groups"].append(group if isinstance(group, int) else group_id(group))
         columns["is_val"].append(is_val)
         for key, value in extra.items():
             columns[key].append(value)
@@ -203,7 +205,7 @@ class IndexBuilder:
         for key, blob in (("names", self.names), ("watched", self.watched), ("foreign", self.foreign)):
             arrays[key] = np.frombuffer(blob, np.uint8)
         classes = [unicodedata.normalize("NFC", name) for name in self.classes if name is not None]
-        return Index(self.meta | {"classes": classes, "group_count": len(self.groups) - 1}, arrays)
+        return Index(self.meta | {"classes": classes}, arrays)
 
 
 def _leave_out(meta: dict[str, Any], count: int, unit: str, reason: str, example: str) -> None:

@@ -1,5 +1,6 @@
 """One way in for every kind of data: `open_data` turns paths into sources of named, labelled images."""
 
+import contextlib
 import itertools
 import logging
 import os
@@ -10,10 +11,12 @@ import numpy as np
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.data.decoding.formats import SUPPORTED
+from diptych.data.decoding.formats import SUPPORTED, Unreadable, identify
 from diptych.data.skipped import printable
 from diptych.data.sources.account import describe_left_out, list_warnings, log_account
 from diptych.data.sources.cache import release_freed_memory, shared_index
+from diptych.data.sources.containers.kinds import HEAD_BYTES
+from diptych.data.sources.group_ids import NO_GROUP, ids_for_numbers
 from diptych.data.sources.index import TRAIN, strings
 from diptych.data.sources.layout.arrange import apply_options
 from diptych.data.sources.layout.pairing import stem_of
@@ -60,9 +63,19 @@ def open_data(
         raise UserError(printable(f"No images found in {', '.join(paths)}. {hint}"))
     if not quiet:
         log_account(splits)
-        if group_column and splits.all.groups is None:
+        if options.named_group_column and splits.all.groups is None and not _has_dicom(splits.all):
             log.warning(printable(f"--group_column has no effect on {', '.join(paths)}, which names no groups."))
     return splits
+
+
+def _has_dicom(source: Source) -> bool:
+    """There, --group_column may name a tag."""
+    for index in np.unique(np.linspace(0, len(source) - 1, 16).astype(int)).tolist():
+        store, row = source.locate(index)
+        with contextlib.suppress(Unreadable):
+            if identify(store.head(row, HEAD_BYTES)) == "DICOM":
+                return True
+    return False
 
 
 def _as_tuple(values: Sequence[str] | None) -> tuple[str, ...]:
@@ -73,6 +86,11 @@ def _as_tuple(values: Sequence[str] | None) -> tuple[str, ...]:
 def _open(plan: Plan, options: Options) -> Store:
     if plan.kind == "packed":
         store = open_packed(plan.paths[0])
+        arrays = store.index.arrays
+        if options.groups_are_off:
+            arrays["groups"] = np.full(len(store.index), NO_GROUP, np.int64)
+        elif arrays["groups"].itemsize < 8:  # an earlier release numbered them
+            arrays["groups"] = ids_for_numbers(arrays["groups"], os.path.realpath(plan.paths[0]))
         apply_options(store.index, options)
         return store
     start = os.getcwd() if plan.kind == "list" or options.include or options.exclude else None  # paths may start there
@@ -109,15 +127,15 @@ def _combine(stores: Sequence[Store], prefixes: Sequence[str], classes: list[str
     numbers = {name: number for number, name in enumerate(classes)}
     tables = [np.array([*(numbers.get(name, -1) for name in index.meta["classes"]), -1]) for index in indexes]
     labels = np.concatenate([table[index.arrays["labels"]] for table, index in zip(tables, indexes)])
-    groups = None
-    if any(index.meta["group_count"] for index in indexes):
-        keys = [index.arrays["groups"].astype(np.int64) for index in indexes]
-        groups = np.concatenate([np.where(key < 0, -1, key * len(keys) + n) for n, key in enumerate(keys)])
-        groups = np.unique(np.where(groups < 0, -1 - np.arange(len(groups)), groups), return_inverse=True)[1]
+    groups = np.concatenate([index.arrays["groups"] for index in indexes])
+    grouped = [index for index in indexes if (index.arrays["groups"] != NO_GROUP).any()]
+    groups_from = " and ".join(dict.fromkeys(index.meta.get("groups_from") or "the packed copy" for index in grouped))
     is_val = np.concatenate([index.arrays["is_val"] for index in indexes])
     rows = np.argsort(is_val, kind="stable").astype(np.int32)
     starts = [0, *itertools.accumulate(map(len, indexes))][:-1]
-    whole = Source(stores, prefixes, starts, rows, labels[rows], classes, None if groups is None else groups[rows])
+    whole = Source(
+        stores, prefixes, starts, rows, labels[rows], classes, groups[rows] if grouped else None, groups_from
+    )
     unsupported = []
     for prefix, index in zip(prefixes, indexes):
         words = strings(index.arrays["foreign"])

@@ -14,6 +14,14 @@ class Options:
     exclude: tuple[str, ...] = ()
     label_pattern: str | None = None
 
+    @property
+    def groups_are_off(self) -> bool:
+        return str(self.group_column).lower() == "none" and self.group_column is not None
+
+    @property
+    def named_group_column(self) -> str | None:
+        return None if self.groups_are_off else self.group_column
+
     def __post_init__(self) -> None:
         if self.label_pattern is not None:
             self._check_label_pattern(self.label_pattern)

@@ -18,7 +18,10 @@ class Source:
     rows: np.ndarray
     labels: np.ndarray  # -1 where there is none
     classes: list[str]
-    groups: np.ndarray | None  # images of one group (a patient, a scene) belong on one side of a split
+    # Images of one group (a patient, a scene) belong on one side of a split. A hash of the group's name, which is the
+    # same in every source; -1 where none is stated, and None if no image has one.
+    groups: np.ndarray | None
+    groups_from: str = ""  # such as "the column 'patient_id'"
 
     def __len__(self) -> int:
         return len(self.rows)

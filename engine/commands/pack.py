@@ -110,12 +110,15 @@ def _write_pixels(
     file: BinaryIO, splits: Splits, size: int, tile: int | None, channels: int | None, workers: int, skipped: SkipList
 ) -> Index:
     source, builder = splits.all, IndexBuilder("packed", "", PACKED_COLUMNS, quiet=True)
+    builder.meta["groups_from"] = source.groups_from or ("the scenes that were cut into tiles" if tile else "")
+    sizes = source.column("sizes")
 
     def append(index: int, pieces: Iterable[tiles.Tile]) -> None:
         name, is_val = source.name(index), index >= len(splits.train)
         label = source.classes[source.labels[index]] if source.labels[index] >= 0 else None
         # Tiles of one scene resemble each other, so a split must not divide them.
-        group = str(source.groups[index]) if source.groups is not None else str(index) if tile else None
+        stated = -1 if source.groups is None else int(source.groups[index])
+        group = f"{name} {sizes[index]}" if tile and stated < 0 else stated
         for place, piece in pieces:
             image_hwc = np.ascontiguousarray(tiles.shrink(piece, size))
             height, width, _ = image_hwc.shape

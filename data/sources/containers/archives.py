@@ -17,6 +17,7 @@ from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import describe_several_labels
+from diptych.data.sources.tables.identities import names_identity
 
 MAX_NESTING = 4  # archives, counting the outermost. ImageNet's download has two
 _MAX_COVERS = 2  # so few images beside inner archives are cover pictures
@@ -48,6 +49,8 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
     return Listing(
         index,
         labels_from="the label file beside each image" if index.meta["classes"] else "",
+        groups_from=f"the field '{scan.sidecars.group_key}'" if scan.sidecars.group_key else "",
+        groups_may_be_labels=scan.sidecars.finds_groups and not names_identity(scan.sidecars.group_key),
         containers=scan.containers,
         metadata={name: partial(_read, paths[number], member) for name, (number, member) in scan.metadata.items()},
         other_tables=scan.other_tables,
@@ -106,6 +109,7 @@ class _Scan:
                     self.builder.add_foreign(name, kind)
             except ValueError:
                 self.builder.leave_out(1, "file", "damaged in the archive", name)
+        self.sidecars.find_group_key()
         for member in images:
             label, group = self.sidecars.label_and_group(member.name)
             place = {"shards": number, "offsets": member.offset, "methods": member.method}

@@ -27,6 +27,8 @@ class Listing:
     _: KW_ONLY
     labels_from: str = ""  # as the account words it; empty if the source states none
     splits_from: str = ""
+    groups_from: str = ""
+    groups_may_be_labels: bool = False  # they are a guess, and are dropped if they only repeat the classes
     folders_come_first: bool = False  # its labels are a guess, for use only where the folders are no classes
     containers: set[str] = field(default_factory=set)  # the archives and given folders that start the names
     metadata: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # by name, how to read each such file

@@ -12,8 +12,9 @@ from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.layout.words import is_mask_name, split_named
 from diptych.data.sources.options import Options
-from diptych.data.sources.tables.cells import Labels, Sides, as_text
-from diptych.data.sources.tables.columns import LABEL_HEADERS, SPLIT_HEADERS, simplify
+from diptych.data.sources.tables.cells import Labels, Sides, as_text, simplify
+from diptych.data.sources.tables.columns import LABEL_HEADERS, SPLIT_HEADERS
+from diptych.data.sources.tables.identities import find_group_column, names_identity
 
 _COLUMNS = ("blocks", "offsets", "is_mask")  # a block is one column of one row group, and is read whole
 _PATH_HEADERS = ("path", "filename", "filepath", "imagepath")
@@ -58,7 +59,14 @@ def list_parquet(root: str, paths: Sequence[str], options: Options) -> Listing:
             f"{root} has Parquet files in {subsets[0]}/, {subsets[1]}/ or more, and all are read. If these are "
             "versions of the same images, give one of them as --data_path."
         )
-    return Listing(index, labels_from=scan.labels_from, splits_from=scan.splits_from, containers=containers)
+    return Listing(
+        index,
+        labels_from=scan.labels_from,
+        splits_from=scan.splits_from,
+        groups_from=scan.groups_from,
+        groups_may_be_labels=scan.groups_may_be_labels,
+        containers=containers,
+    )
 
 
 def read_block(path: str, group: int, column: str) -> Any:
@@ -74,7 +82,9 @@ class _Scan:
         self.builder = IndexBuilder("parquet", root, _COLUMNS)
         self.blocks: list[tuple[int, int, str, int]] = []  # file, row group, column, bytes
         self.labels, self.sides = Labels(), Sides()
-        self.labels_from = self.splits_from = ""
+        self.labels_from = self.splits_from = self.groups_from = ""
+        self.group_column: str | None = None
+        self.groups_may_be_labels = False
         self.notes: dict[str, None] = {}  # each once, although every file gives the same
         self.without_images: list[str] = []
 
@@ -92,7 +102,7 @@ class _Scan:
         class_names = _class_names(file.schema_arrow)
         label_column = self.find_label_column(path, rest, class_names)
         self.labels.take_literally(class_names.get(label_column or "", ()))
-        group_column = _pick("--group_column", self.options.group_column, path, rest)
+        group_column = self.find_group_column(file, path, [name for name in rest if name != label_column])
         split_column = _named(rest, SPLIT_HEADERS)
         splits = [cell.lower() for cell in _cells(file, split_column)]
         if split_column and self.sides.understands(split_column, splits):
@@ -123,11 +133,25 @@ class _Scan:
             if len(typed) > 1:
                 self.notes[f"taking '{label}' as labels. --label_column can choose among {', '.join(typed)}."] = None
         unused = [name for name in columns if simplify(name) not in (*SPLIT_HEADERS, *_PATH_HEADERS)]
+        unused = [name for name in unused if not names_identity(name)]
         if label:
             self.labels_from = f"the column '{label}'"
         elif unused and not self.options.label_pattern:
             self.notes[f"no column is taken as labels. To use one, give --label_column: {', '.join(unused)}."] = None
         return label
+
+    def find_group_column(self, file: Any, path: str, columns: list[str]) -> str | None:
+        """A column that was found in one file holds for the others."""
+        if self.options.group_column:
+            self.group_column = _pick("--group_column", self.options.named_group_column, path, file.schema_arrow.names)
+        elif self.group_column is None:
+            found = find_group_column(columns, lambda at: _cells(file, columns[at]))
+            self.group_column = None if found is None else columns[found]
+            self.groups_may_be_labels = not names_identity(self.group_column or "")
+        if self.group_column not in file.schema_arrow.names:
+            return None
+        self.groups_from = f"the column '{self.group_column}'"
+        return self.group_column
 
     def places(self, file: Any, number: int, column: str) -> Iterator[tuple[int, dict[str, int]]]:
         """The size and the place of each image in a column."""

@@ -4,6 +4,7 @@ import json
 
 from diptych.configs.errors import UserError, suggest
 from diptych.data.sources.options import Options
+from diptych.data.sources.tables.identities import find_group_column, names_identity
 
 MAX_SIDECAR = 1 << 20  # bytes
 LABEL_KEYS = ("cls", "label", "class")
@@ -13,20 +14,28 @@ class Sidecars:
     """The fields of one archive's samples at a time."""
 
     def __init__(self, options: Options) -> None:
-        self.columns = {"--label_column": options.label_column, "--group_column": options.group_column}
+        self.columns = {"--label_column": options.label_column, "--group_column": options.named_group_column}
         self.label_keys = (options.label_column.lower(),) if options.label_column else LABEL_KEYS
-        self.group_key = (options.group_column or "").lower()
+        self.group_key = (options.named_group_column or "").lower()
+        self.finds_groups = not options.group_column
         self.suffixes = {"json", *LABEL_KEYS, *(column.lower() for column in self.columns.values() if column)}
         self.fields: dict[str, dict[str, str]] = {}
         self.known_fields: set[str] = set()
 
     def wants(self, suffix: str, size: int) -> bool:
-        return suffix in self.suffixes and size < MAX_SIDECAR
+        return (suffix in self.suffixes or names_identity(suffix)) and size < MAX_SIDECAR
 
     def add(self, name: str, suffix: str, content: bytes) -> None:
         fields = _parse(suffix, content)
         self.fields.setdefault(name.rpartition(".")[0], {}).update(fields)
         self.known_fields.update(fields)
+
+    def find_group_key(self) -> None:
+        """A field that was found in one archive holds for the others."""
+        if self.finds_groups and not self.group_key:
+            keys = sorted(self.known_fields.difference(self.label_keys))
+            found = find_group_column(keys, lambda at: (fields.get(keys[at], "") for fields in self.fields.values()))
+            self.group_key = "" if found is None else keys[found]
 
     def label_and_group(self, image: str) -> tuple[str | None, str | None]:
         fields = self.fields.get(_key(image)) or self.fields.get(image.rpartition(".")[0]) or {}

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.containers.archives import list_archives
@@ -10,6 +12,7 @@ from diptych.data.sources.containers.folders import list_tree, relative_name
 from diptych.data.sources.containers.kinds import PARQUET_SUFFIX
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.containers.parquet import import_pyarrow, list_parquet
+from diptych.data.sources.group_ids import NO_GROUP, repeat_the_labels
 from diptych.data.sources.index import Index
 from diptych.data.sources.layout.arrange import arrange
 from diptych.data.sources.layout.selection import matching
@@ -22,13 +25,22 @@ _MAX_TEASERS = 10
 
 
 def scan(plan: Plan, options: Options) -> Index:
+    listing = _list(plan, options)
+    index = arrange(listing, options)
+    if listing.groups_may_be_labels and repeat_the_labels(index.arrays["groups"], index.arrays["labels"]):
+        index.arrays["groups"] = np.full(len(index), NO_GROUP, np.int64)
+    index.meta["groups_from"] = listing.groups_from
+    return index
+
+
+def _list(plan: Plan, options: Options) -> Listing:
     if plan.kind == "list":
-        return arrange(list_table(plan.paths[0], options), options)
+        return list_table(plan.paths[0], options)
     is_one_folder = plan.kind == "tree" and len(plan.paths) == 1
     root = plan.paths[0] if is_one_folder else os.path.commonpath([os.path.dirname(path) for path in plan.paths])
     if plan.kind in ("archives", "parquet"):
-        return arrange(_list_bundles(root, plan.paths, options), options)
-    return arrange(_loose_or_bundled(root, *list_tree(root, plan.paths), options), options)
+        return _list_bundles(root, plan.paths, options)
+    return _loose_or_bundled(root, *list_tree(root, plan.paths), options)
 
 
 def _list_bundles(root: str, paths: Sequence[str], options: Options) -> Listing:

@@ -11,6 +11,7 @@ from diptych.data.sources.layout.words import SPLIT_WORDS, words_of
 
 NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
+YES_OR_NO = {*_YES, *_NO}
 # Columns of true and false, as fastai's and CUB's tables have: the side of a yes, and of a no.
 FLAG_HEADERS = {
     **dict.fromkeys(("isval", "isvalid", "isvalidation"), (VAL, TRAIN)),
@@ -18,6 +19,10 @@ FLAG_HEADERS = {
     "istest": (TEST, TRAIN),
 }
 _SURROGATES = re.compile("[\0\ud800-\udfff]")
+
+
+def simplify(header: str) -> str:
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", header).casefold())
 
 
 def as_text(value: Any) -> str:

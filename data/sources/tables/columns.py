@@ -1,8 +1,6 @@
 """Which column of a table holds what, from the flags, the header and the rows."""
 
 import itertools
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,7 +8,8 @@ from diptych.configs.errors import UserError, suggest
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.words import is_mask_name
 from diptych.data.sources.options import Options
-from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides
+from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides, simplify
+from diptych.data.sources.tables.identities import find_group_column, names_identity
 from diptych.data.sources.tables.rows import Row, Table
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "labelname", "classid", "y")
@@ -52,13 +51,21 @@ class Columns:
         self.look_further()
 
         self.path, self.mask, self.image_columns = self.find_images()
-        self.group = self.pick("--group_column", options.group_column)
+        self.group = self.pick("--group_column", options.named_group_column)
         self.label = self.pick("--label_column", options.label_column)
         self.split = self.find_split()
         self.label_is_guessed = False
         self.label_is_open = False  # several columns might hold labels
-        if self.label is None and not options.label_pattern:
-            self.label = self.find_label()
+        self.group_may_be_label = False
+        wants_label = self.label is None and not options.label_pattern
+        if wants_label and (named := self.named(LABEL_HEADERS)) not in (None, self.path, self.mask):
+            self.label, wants_label = named, False
+        if self.group is None:
+            self.group = self.find_group(wants_label)
+        if wants_label:
+            self.label = self.guess_label()
+        if options.groups_are_off:
+            self.group = None
 
     def choose_header(self, nearest_first: list[list[str]]) -> list[str]:
         """Titles may stand above the header, and units or explanations below it."""
@@ -146,16 +153,33 @@ class Columns:
                 return column
         return None
 
-    def find_label(self) -> int | None:
-        named = self.named(LABEL_HEADERS)
-        if named is not None and named not in (self.path, self.mask):
-            return named
-        taken = (self.group, self.split, *self.image_columns)
+    def free_columns(self) -> list[int]:
+        """Those that have values and no role yet."""
+        taken = (self.label, self.group, self.split, *self.image_columns)
         rest = [column for column, cells in enumerate(self.values) if column not in taken and any(cells)]
-        rest = [n for n in rest if not _counts_rows(self.values[n], self.names[n] if n < len(self.names) else None)]
+        return [n for n in rest if not _counts_rows(self.values[n], self.names[n] if n < len(self.names) else None)]
+
+    def is_identity(self, column: int) -> bool:
+        return column < len(self.header) and names_identity(self.header[column])
+
+    def find_group(self, wants_label: bool) -> int | None:
+        free = self.free_columns()
+        others = [column for column in free if not self.is_identity(column)]
+        taken = [self.label, self.split, self.path, self.mask, *(others if wants_label and len(others) == 1 else ())]
+        headers = ["" if column in taken else name for column, name in enumerate(self.header)]
+        group = find_group_column(headers, lambda column: (row.cell(column) for row in self.rows()))
+        if group is not None:
+            self.group_may_be_label = not self.is_identity(group) or (wants_label and free == [group])
+        return group
+
+    def guess_label(self) -> int | None:
+        free = self.free_columns()
+        rest = [column for column in free if not self.is_identity(column)]
+        if not free and self.group is not None and self.group_may_be_label:
+            rest = [self.group]  # the only candidate, unless the folders are classes
         if len(rest) == 1:
             self.label_is_guessed = True
-            if rest[0] < len(self.header):
+            if rest[0] < len(self.header) and rest[0] != self.group:
                 self.notes.append(f"taking {self.title(rest[0])} as labels. See --label_column.")
             return rest[0]
         if rest:
@@ -186,10 +210,6 @@ class Columns:
         if column == self.path:
             raise UserError(f"{flag} {choice}: that column of {self.file} holds the paths. Columns count from 1.")
         return column
-
-
-def simplify(name: str) -> str:
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
 def _counts_rows(cells: list[str], name: str | None) -> bool:

@@ -38,6 +38,9 @@ def list_table(path: str, options: Options) -> Listing:
         listing.labels_from = columns.title(columns.label)
     elif columns.label_is_open:
         listing.labels_from = "a column yet to be chosen"  # and so not from the folders
+    if columns.group is not None:
+        listing.groups_from, listing.groups_may_be_labels = columns.title(columns.group), columns.group_may_be_label
+        listing.folders_come_first = columns.label == columns.group and columns.label_is_guessed
     if columns.split is not None:
         listing.splits_from = columns.title(columns.split)
     return listing

@@ -9,6 +9,7 @@ import numpy as np
 from diptych.configs.errors import UserError
 from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
+from diptych.data.sources.group_ids import NO_GROUP, group_id
 from diptych.data.sources.index import NO_SIDE, TRAIN
 from diptych.data.sources.layout.selection import matching
 from diptych.data.sources.options import Options
@@ -35,7 +36,7 @@ def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> 
             listing.other_tables.insert(0, file)
         except (UserError, OSError, ValueError) as error:
             cause = str(error) if isinstance(error, UserError) else f"Cannot read {path}: {error}."
-            if options.label_column or options.group_column:
+            if options.label_column or options.named_group_column:
                 raise UserError(cause) from None
             index.note(f"{cause} So the metadata files are not used.")  # the images can still be learned from
             return {}
@@ -49,14 +50,13 @@ class _Stated:
     def __init__(self, names: Sequence[str]) -> None:
         self.row_of = {unicodedata.normalize("NFC", name): row for row, name in enumerate(names)}
         self.labels = np.full(len(names), -1, np.int32)
-        self.groups = np.full(len(names), -1, np.int32)
+        self.groups = np.full(len(names), NO_GROUP, np.int64)
         self.sides = np.full(len(names), TRAIN, np.int8)
         self.masks: dict[int, int] = {}
         self.cleaner = Labels()
         self.class_numbers: dict[str, int] = {}
-        self.group_numbers: dict[str, int] = {}
-        self.labels_from = self.splits_from = ""
-        self.label_is_guessed = False
+        self.labels_from = self.splits_from = self.groups_from = ""
+        self.label_is_guessed = self.group_may_be_label = False
         self.notes: list[str] = []
 
     def find(self, file: str, cell: str) -> int | None:
@@ -80,7 +80,7 @@ class _Stated:
                     )
                 self.labels[at] = number
             if group := row.cell(columns.group):
-                self.groups[at] = self.group_numbers.setdefault(group, len(self.group_numbers))
+                self.groups[at] = group_id(group)
             mask = None if columns.mask is None else self.find(file, row.cell(columns.mask))
             if mask is not None and mask != at:
                 self.masks[at] = mask
@@ -90,6 +90,9 @@ class _Stated:
         if label_column is not None and self.class_numbers and not self.labels_from:
             self.labels_from = f"{columns.title(label_column)} of {file}"
             self.label_is_guessed = columns.label_is_guessed
+        if columns.group is not None and found and not self.groups_from:
+            self.groups_from = f"{columns.title(columns.group)} of {file}"
+            self.group_may_be_label = columns.group_may_be_label
         if columns.split is not None and found:
             self.splits_from = f"{columns.title(columns.split)} of {file}"
         notes = [*columns.sides.describe(), *columns.table.describe_encoding()]
@@ -107,9 +110,9 @@ class _Stated:
             index.meta["classes"] = list(self.class_numbers)
             listing.labels_from = self.labels_from
             listing.folders_come_first = self.label_is_guessed
-        if self.group_numbers:
+        if self.groups_from:
             index.arrays["groups"] = self.groups
-            index.meta["group_count"] = len(self.group_numbers)
+            listing.groups_from, listing.groups_may_be_labels = self.groups_from, self.group_may_be_label
         if self.splits_from:
             index.arrays["is_val"] = self.sides
             listing.splits_from = self.splits_from

@@ -132,7 +132,8 @@ def test_parquet_columns_give_masks_groups_and_other_labels(tmp_path):
     columns = {"annotation": pictures(mask), "img": pictures(photo), "site": list("xxy"), "grade": [1, 2, 1]}
     pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "x.parquet")
     splits = open_data([tmp_path], label_column="grade", group_column="site")
-    assert summary(splits) == (3, 0, "1 2", 3) and splits.all.groups.tolist() == [0, 0, 1]
+    assert summary(splits) == (3, 0, "1 2", 3)
+    assert splits.all.groups[0] == splits.all.groups[1] != splits.all.groups[2]
     assert list(meaning(splits)) == ["000000", "000001", "000002"]
     assert np.array_equal(splits.all.read(2), decode(photo("2.png")))
     store, row = splits.all.locate_mask(2)
