@@ -5,6 +5,7 @@ Each command is a function, and its flags are keywords:
     run = diptych.pretrain(exp_dir="runs/a", data_path="images", budget_minutes=10)
     found = diptych.embed(data_path="images", init_weight=run.path)
     encoder = diptych.load_encoder(run.path)
+    answer = diptych.load_model("classifier.pth")("photo.png")
 
 Bad input raises `UserError`. What this module exports is public; its submodules are not.
 """
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
         knn,
         linear,
         load_encoder,
+        load_model,
         pack,
         predict,
         pretrain,
@@ -32,13 +34,16 @@ if TYPE_CHECKING:
     )
     from diptych.configs.errors import UserError
     from diptych.engine.inference.encoder import Encoder as Encoder
+    from diptych.engine.inference.model import Model as Model
     from diptych.engine.results import (
         BestEncoder,
+        ClassAnswer,
         ComparedWeights,
         Comparison,
         DataCheck,
         Embeddings,
         Export,
+        MaskAnswer,
         PackedCopy,
         PredictedMasks,
         Predictions,
@@ -48,16 +53,17 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
-    "BestEncoder", "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "PackedCopy", "PredictedMasks",
-    "Predictions", "Run", "Scores", "Selection", "UserError", "auto", "check", "compare", "embed", "export", "finetune",
-    "knn", "linear", "load_encoder", "pack", "predict", "pretrain", "report", "segment", "select",
+    "BestEncoder", "ClassAnswer", "ComparedWeights", "Comparison", "DataCheck", "Embeddings", "Export", "MaskAnswer",
+    "PackedCopy", "PredictedMasks", "Predictions", "Run", "Scores", "Selection", "UserError", "auto", "check",
+    "compare", "embed", "export", "finetune", "knn", "linear", "load_encoder", "load_model", "pack", "predict",
+    "pretrain", "report", "segment", "select",
 ]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
     """A name is imported when it is first used, so the command line is ready for Ctrl-C before anything slow."""
-    if name == "Encoder":  # a torch module, which is why it is not in __all__
-        return importlib.import_module("diptych.engine.inference.encoder").Encoder
+    if name in ("Encoder", "Model"):  # they need torch, which is why they are not in __all__
+        return getattr(importlib.import_module(f"diptych.engine.inference.{name.lower()}"), name)
     if name in __all__:  # the functions, and the results and the error that they import
         return getattr(importlib.import_module("diptych.api"), name)
     raise AttributeError(f"module 'diptych' has no attribute '{name}'")

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from diptych.configs.arguments import ask, describe_flag
-from diptych.configs.commands import COMMANDS
+from diptych.configs.arguments import ask, describe_flag, refuse_unused
+from diptych.configs.commands import COMMANDS, NETWORK_FLAGS
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
 from diptych.configs.settings import FLAGS, InMemory, UserFlags
@@ -29,10 +29,13 @@ from diptych.engine.results import (
     Scores,
     Selection,
 )
+from diptych.engine.results import ClassAnswer as ClassAnswer
 from diptych.engine.results import ComparedWeights as ComparedWeights
+from diptych.engine.results import MaskAnswer as MaskAnswer
 
 if TYPE_CHECKING:
     from diptych.engine.inference.encoder import Encoder
+    from diptych.engine.inference.model import Model
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Images: TypeAlias = PathLike | Sequence[PathLike] | Any  # the last is an array of images, or a list of them
@@ -134,7 +137,7 @@ def predict(
 
 @_lists_its_flags
 def export(*, init_weight: PathLike, format: str, out: PathLike, **flags: Any) -> Export:
-    """Write an encoder for another library. It is kept only if it gives the same features there."""
+    """Write an encoder or a model for another library. It is kept only if it gives the same outputs there."""
     return _call("export", init_weight=init_weight, format=format, out=out, **flags)
 
 
@@ -166,7 +169,21 @@ def load_encoder(init_weight: PathLike, **flags: Any) -> Encoder:
     if not init_weight:
         raise UserError("load_encoder needs weights: a run folder, a file, hf:NAME or timm:NAME.")
     asked = ask(None, _with_images({"init_weight": init_weight, **flags}))
-    return _import("diptych.engine.inference.encoder").load_encoder(asked)
+    refuse_unused("load_encoder", COMMANDS["embed"].flags, asked.keys() & flags.keys())
+    return _import("diptych.engine.commands.load").load_encoder(asked)
+
+
+def load_model(init_weight: PathLike, device: Any = "cpu", **flags: Any) -> Model:
+    """A trained classifier or segmenter. `model(image)` gives the answer that `predict` gives.
+
+    The image is a path, a PIL image or an array in RGB order, and a list of them gives a list. The keywords are
+    `precision` and those of `predict` about the input, such as `pixel_range`.
+    """
+    if not init_weight:
+        raise UserError("load_model needs a model: the file of linear --out, or the folder of finetune or segment.")
+    asked = ask(None, {"init_weight": init_weight, **flags})
+    refuse_unused("load_model", (*NETWORK_FLAGS, "precision"), asked.keys() & flags.keys())
+    return _import("diptych.engine.commands.load").load_model(asked, device)
 
 
 def import_command(command: str) -> ModuleType:

@@ -20,22 +20,22 @@ if __name__ == "__main__":
 
 import contextlib
 import logging
-import time
 from pathlib import Path
 
 from diptych import dist
-from diptych.configs.settings import UserFlags
+from diptych.configs.settings import Settings, UserFlags
+from diptych.data.sources.fingerprint import recorded_names
 from diptych.engine.evaluation.splits import data_settings
-from diptych.engine.report.summary import summarise_run
 from diptych.engine.resolve import resume
 from diptych.engine.resolve.checks import check_settings
 from diptych.engine.resolve.inputs import log_pixels, pixel_format
 from diptych.engine.results import Run
 from diptych.engine.store.outputs import Output
+from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.engine.store.run.config_file import write_config
 from diptych.engine.store.run.folder import RunFolder
 from diptych.engine.store.weights import initialize_weight, read_weights, single_network
-from diptych.engine.tasks import get_task
+from diptych.engine.tasks import get_task, summarise_run
 from diptych.engine.tracking.tracker import check_tracker_installed
 from diptych.engine.training import build
 from diptych.engine.training.contents import reads_folders_config, run_outputs
@@ -43,7 +43,8 @@ from diptych.engine.training.loop import Trainer
 from diptych.engine.training.new_run import resolve_settings, with_method_defaults
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.saver import Saver
-from diptych.utils.console import attached_console
+from diptych.engine.training.task import Task
+from diptych.utils.console import attached_console, quiet
 
 log = logging.getLogger("diptych")
 
@@ -65,46 +66,41 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
     `asked` has only the flags that the user set, and `settings` will have a value for every flag. The `task` is
     pretraining, classes or masks. It chooses the splits, and the `method` that is built around the encoder.
     """
-    started = time.monotonic()
+    started = asked.made_at
 
     # Settings and data. A new run resolves its settings from the data, and a resumed run has them in its checkpoint.
     checkpoint = resume.find_checkpoint(folder, asked)
     weights = None
+    is_finished = checkpoint is not None and checkpoint.is_finished and folder.holds(checkpoint)
     if checkpoint:
         settings = resume.resumed_settings(checkpoint, asked)
-        if checkpoint.is_finished and folder.holds(checkpoint):
-            log.info(
-                f"The run in {folder.path} is finished: {checkpoint.performance_desc}. Nothing was changed. "
-                f"To train it further, use a new --exp_dir with --init_weight {folder.path}"
-            )
+        task = get_task(settings.run.method)
+        if is_finished and _needs_nothing(checkpoint, asked, settings, task, folder):
             return
         folder.lock()  # now, so that a second launch into a live run is refused before the slow scan
-        task = get_task(settings.run.method)
-        splits = task.open_splits(settings.data, settings.run.seed)
-        task.resume(checkpoint, settings, splits.train)
-        resume.check_data(checkpoint, splits.train)
-        check_settings(settings, task.model_class, len(splits.train))
+        source = task.open_splits(settings.data, settings.run.seed, recorded_names(checkpoint.data)).train
+        task.resume(checkpoint, settings, source)
+        resume.check_data(checkpoint, source)
+        check_settings(settings, task.model_class, len(source))
     else:
         task = get_task(asked.or_default("method"))
         flags = with_method_defaults(asked)
         weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
-        if weights.joined and task.fits_its_head:
-            log.warning("finetune trains one network of a joined encoder. linear --out uses all, and may score higher.")
+        source = task.open_splits(data_settings(flags), asked.or_default("seed")).train
+        settings = resolve_settings(flags, task, weights, source, started)
         weights = single_network(weights, "training takes one")
-        splits = task.open_splits(data_settings(flags), asked.or_default("seed"))
-        settings = resolve_settings(flags, task, weights, splits.train, started)
     dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
-    image_count = len(splits.train)
+    image_count = len(source)
     log_pixels(pixel_format(settings.inputs))
-    loader = build.build_loader(settings, task, splits.train, checkpoint.step if checkpoint else 0)
-    monitor = task.build_monitor(splits, settings)  # scores the model as it learns
+    loader = build.build_loader(settings, task, source, checkpoint.step if checkpoint else 0)
+    monitor = task.build_monitor(settings)  # scores the model as it learns
 
     # The encoder, the method around it, and the optimizer.
     encoder = build.build_encoder(settings, task)
-    method = build.build_method(settings, task, encoder, splits.train.classes)
+    method = build.build_method(settings, task, encoder)
     if weights is not None and weights.backbone is not None:
         initialize_weight(method, weights, settings.inputs)
-        task.start_head(method, weights, splits.train, settings)
+        task.start_head(method, weights, source, settings)
         method.reset_ema()
     for warning in method.warnings(image_count):
         log.warning(warning)
@@ -119,17 +115,37 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
         folder.write(lambda: write_config(folder.path, settings))
     with (
         attached_console() as console,
-        RunLogger(folder, settings, task.name, image_count, checkpoint, started) as run_logger,
+        RunLogger(folder, settings, task, image_count, checkpoint, started) as run_logger,
     ):
         console.set_timezone(settings.logging.timezone)
         console.back_up_to(folder.path if dist.is_local_master() else None)
-        saver = Saver(folder, asked, settings, task, splits, stepper, monitor, run_logger)
-        trainer = Trainer(settings, build.build_feed(settings, task), stepper, monitor, run_logger, saver)
+        saver = Saver(folder, asked, settings, task, stepper, monitor, run_logger)
+        trainer = Trainer(
+            settings, build.build_feed(settings, task), stepper, monitor, run_logger, saver, task.deadline
+        )
         if checkpoint:
             trainer.load_checkpoint(checkpoint)
+        if is_finished:
+            saver.restore_weights(trainer.step)
         del checkpoint, weights  # their tensors have been copied
 
         # The loop.
         run_logger.log_beginning(settings, image_count)
         trainer.run(loader)
         run_logger.log_ending()
+
+
+def _needs_nothing(checkpoint: Checkpoint, asked: UserFlags, settings: Settings, task: Task, folder: RunFolder) -> bool:
+    """For a finished run: whether its files are whole. Other data than it learned from is refused."""
+    if "data_path" in asked:
+        with quiet():
+            source = task.open_splits(settings.data, settings.run.seed, recorded_names(checkpoint.data)).train
+        resume.refuse_other_data(checkpoint, source, folder.path)
+    if damaged := resume.damaged_files(checkpoint, folder.path):
+        log.warning(f"Missing or damaged in {folder.path}: {', '.join(damaged)}. Restoring that from the checkpoint.")
+        return False
+    log.info(
+        f"The run in {folder.path} is finished: {checkpoint.performance_desc}. Nothing was changed. "
+        f"To train it further, use a new --exp_dir with --init_weight {folder.path}"
+    )
+    return True

@@ -105,7 +105,7 @@ def our_moco_step(small_run: Settings, model: str, group_size: int) -> Work:
     network = {"model": model, "stem": "standard", "bn_group_size": group_size, "precision": "bf16"}
     settings = Settings.from_values(UserFlags(small_run.values() | sizes | network))
     task = get_task("moco")
-    method = build.build_method(settings, task, build.build_encoder(settings, task), [])
+    method = build.build_method(settings, task, build.build_encoder(settings, task))
     stepper = build.build_stepper(settings, method, images=10**6)
     views, labels = [images(), images()], torch.empty(BATCH, device=DEVICE)
     return lambda: stepper.train_step(1, views, labels)

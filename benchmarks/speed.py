@@ -134,7 +134,7 @@ def time_bare_step(path: str, seconds: float) -> dict:
 
     def stepper_for(model: str) -> Stepper:
         changed = Settings.from_values(values | {"model": model})
-        method = build.build_method(changed, task, build.build_encoder(changed, task), [])
+        method = build.build_method(changed, task, build.build_encoder(changed, task))
         return build.build_stepper(changed, method, len(source))
 
     stepper, standardized = stepper_for(values["model"]), stepper_for(f"ws_{values['model']}")

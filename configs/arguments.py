@@ -2,14 +2,15 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NoReturn
 
 from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import UserError, suggest
 from diptych.configs.flag import Flag
-from diptych.configs.method_files import TASKS_WITH_LABELS, method_names
+from diptych.configs.method_files import method_names
 from diptych.configs.settings import FLAGS, UserFlags, Values
+from diptych.configs.tasks import TASK_OF_COMMAND
 from diptych.configs.yaml_files import find_recipe, overlay, read_settings
 
 DEFAULT_COMMAND = "pretrain"
@@ -27,16 +28,25 @@ def ask(command: str | None, flags: Values) -> UserFlags:
     given = UserFlags({name: value for name, value in flags.items() if name != "config" and not _is_blank(value)})
     recipe = find_recipe(str(flags["config"])) if flags.get("config") else None
     values = overlay(read_settings(recipe) if recipe else {}, given)
-    if command in TASKS_WITH_LABELS and values.setdefault("method", command) != command:
+    if command in TASK_OF_COMMAND and values.setdefault("method", command) != command:
         raise UserError(f"{command} cannot use the settings of --method {values['method']}. Leave those out.")
-    if command == "pretrain" and values.get("method") in TASKS_WITH_LABELS:
+    if command == "pretrain" and values.get("method") in TASK_OF_COMMAND:
         raise UserError(f"These settings are for learning from labels. Put the command `{values['method']}` first.")
     if command:
+        refuse_unused(command, COMMANDS[command].flags, given)
         _require(command, COMMANDS[command].needs, values)
     if command and COMMANDS[command].takes_several_weights:
         first = values.pop("init_weight")  # which may be that of the `config`
         several_weights = several_weights or (first,)
     return UserFlags(values, config_file=str(recipe) if recipe else None, several_weights=several_weights)
+
+
+def refuse_unused(command: str, used: Collection[str], given: Iterable[str]) -> None:
+    """Only for flags that were typed. One --config may serve several commands, and each takes from it what it uses."""
+    for name in given:
+        if name not in used and not (name == "method" and command in TASK_OF_COMMAND):  # which can only repeat it
+            users = [other for other, entry in COMMANDS.items() if name in entry.flags]
+            raise UserError(f"{command} does not use --{name}. Leave it out. It is a flag of: {', '.join(users)}.")
 
 
 def parse(argv: Sequence[str]) -> tuple[str, UserFlags]:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from diptych.configs import sections
-from diptych.configs.method_files import declared_flags
+from diptych.configs.method_files import contents, declared_flags
 from diptych.configs.settings import SECTIONS, flags_of
+from diptych.configs.tasks import TASK_OF_COMMAND
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Command:
     module: str
     summary: str
     needs: tuple[str, ...]
-    flags: tuple[str, ...]  # those that --help shows; any other is accepted too, since one --config may serve all
+    flags: tuple[str, ...]  # those that it uses, which --help shows. Any other is refused
     shell_needs: tuple[str, ...] = ()  # in Python, the result is returned instead
     takes_several_weights: bool = False  # --init_weight is then a list, in `UserFlags.several_weights`
 
@@ -23,10 +24,17 @@ def _names(*chosen: type) -> tuple[str, ...]:
     return tuple(flag.name for section in chosen for flag in flags_of(section))
 
 
-_FINETUNING = tuple(flag.name for flag in declared_flags() if flag.group == "Finetuning")
-_SEGMENTING = tuple(flag.name for flag in declared_flags() if flag.group == "Segmentation")
-_METHODS = tuple(flag.name for flag in declared_flags() if flag.name not in (*_FINETUNING, *_SEGMENTING))
-_TRAINING = (*_names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings)), "overwrite")
+def _task_command(name: str) -> Command:
+    declared = contents()[name]
+    flags = (*_TRAINING, *declared.get("flags", ()), *declared.get("also_takes", ()))
+    return Command("diptych.main", declared["summary"], needs=("exp_dir",), flags=flags)
+
+
+_OF_TASKS = {name for command in TASK_OF_COMMAND for name in contents()[command].get("flags", ())}
+_OF_METHODS = tuple(flag.name for flag in declared_flags() if flag.name not in _OF_TASKS)
+_OF_SECTIONS = _names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings))
+_TRAINING = (*(name for name in _OF_SECTIONS if name not in ("method", "folds")), "overwrite")
+_PROCESS = ("timeout", "timezone", "overwrite")
 _IMAGES = (
     "data_path",
     "include",
@@ -38,8 +46,8 @@ _IMAGES = (
     "encoding",
 )
 _SPLITS = ("eval_path", "labels_per_class", "val_fraction")
-_WEIGHTS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
-_FROZEN = (*_IMAGES, *_WEIGHTS, "exp_dir", "bs", "precision", "dataloader_workers", "timeout", "timezone", "overwrite")
+NETWORK_FLAGS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
+_FROZEN = (*_IMAGES, *NETWORK_FLAGS, "bs", "precision", "dataloader_workers", *_PROCESS)
 
 COMMANDS = {
     "auto": Command(
@@ -48,73 +56,61 @@ COMMANDS = {
         needs=("exp_dir",),
         flags=(
             *("exp_dir", "exp_name", "seed", "init_weight", "budget_minutes", *_IMAGES, "eval_path", "stream"),
-            *("channels", "pixel_range", "resize", "views", "precision", "dataloader_workers", "timeout", "timezone"),
-            "overwrite",
+            *("channels", "pixel_range", "resize", "views", "precision", "dataloader_workers", *_PROCESS),
         ),
     ),
     "pretrain": Command(
         "diptych.main",
         "Pretrain an encoder on unlabelled images, or resume. This is the default command.",
         needs=("exp_dir",),
-        flags=(*(name for name in _TRAINING if name != "folds"), *_METHODS),
+        flags=(*_TRAINING, "method", *_OF_METHODS),
     ),
-    "finetune": Command(
-        "diptych.main",
-        "Train a classifier on labelled images, or resume.",
-        needs=("exp_dir",),
-        flags=(*(name for name in _TRAINING if name != "method"), *_FINETUNING),
-    ),
-    "segment": Command(
-        "diptych.main",
-        "Train a class for each pixel on images with masks, or resume.",
-        needs=("exp_dir",),
-        flags=(*(name for name in _TRAINING if name not in ("method", "folds")), *_SEGMENTING, "ema"),
-    ),
+    **{name: _task_command(name) for name in TASK_OF_COMMAND},
     "select": Command(
         "diptych.engine.commands.select",
         "Choose the images to label next.",
         needs=("data_path", "init_weight", "count"),
-        flags=(*(name for name in _FROZEN if name != "exp_dir"), "eval_path", "count", "out"),
+        flags=(*_FROZEN, "eval_path", "count", "out"),
         shell_needs=("out",),
     ),
     "knn": Command(
         "diptych.engine.commands.knn",
         "Score frozen features by a vote of nearest neighbours.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, *_SPLITS, "knn_k"),
+        flags=(*_FROZEN, "exp_dir", *_SPLITS, "knn_k"),
     ),
     "linear": Command(
         "diptych.engine.commands.linear",
         "Fit a linear classifier on frozen features, score it, and with --out save it.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, *_SPLITS, "folds", "out"),
+        flags=(*_FROZEN, "exp_dir", *_SPLITS, "folds", "out"),
     ),
     "compare": Command(
         "diptych.engine.commands.compare",
         "Score several weights side by side, on the same few labels.",
         needs=("data_path", "init_weight"),
-        flags=(*(name for name in _FROZEN if name != "exp_dir"), *_SPLITS, "eval_images", "out"),
+        flags=(*_FROZEN, *_SPLITS, "eval_images", "out"),
         takes_several_weights=True,
     ),
     "embed": Command(
         "diptych.engine.commands.embed",
         "Compute one vector for each image.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, "out"),
+        flags=(*_FROZEN, "exp_dir", "out"),
         shell_needs=("out",),
     ),
     "predict": Command(
         "diptych.engine.commands.predict",
         "Label images with a classifier, or draw their masks with a segmenter.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, "out", "probabilities", "distance"),
+        flags=(*_FROZEN, "exp_dir", "out", "probabilities", "distance"),
         shell_needs=("out",),
     ),
     "export": Command(
         "diptych.engine.commands.export",
-        "Write an encoder for another library, and check it there.",
+        "Write an encoder or a model for another library, and check it there.",
         needs=("init_weight", "format", "out"),
-        flags=(*_WEIGHTS, "format", "with_preprocessing", "out", "overwrite"),
+        flags=(*NETWORK_FLAGS, "format", "with_preprocessing", "out", *_PROCESS),
     ),
     "check": Command(
         "diptych.engine.commands.check",
@@ -123,19 +119,19 @@ COMMANDS = {
         flags=(
             *_IMAGES,
             *_names(sections.InputSettings, sections.ViewSettings),
-            *("method", "seed", "stream", "dataloader_workers", "out", "dump", "overwrite"),
+            *("method", "model", "stem", "seed", "bs", "stream", "dataloader_workers", "out", "dump", *_PROCESS),
         ),
     ),
     "pack": Command(
         "diptych.engine.commands.pack",
         "Make a decoded, shrunk copy of the data that loads fast.",
         needs=("data_path", "out"),
-        flags=(*_IMAGES, "dataloader_workers", "out", "channels", "pack_size", "tile", "overwrite"),
+        flags=(*_IMAGES, "dataloader_workers", "out", "channels", "input_size", "pack_size", "tile", *_PROCESS),
     ),
     "report": Command(
         "diptych.engine.commands.report",
         "Draw a run's report.html again from its folder.",
         needs=("exp_dir",),
-        flags=("exp_dir", "overwrite"),
+        flags=("exp_dir", *_PROCESS),
     ),
 }

@@ -33,6 +33,10 @@ class RunSettings:
     init_weight: str | None = flag(None, "the weights: a run folder, a file, hf:NAME, timm:NAME or random")
     resume_from: str | None = flag(None, "a checkpoint outside the run folder to continue", free=True)
 
+    @property
+    def starts_untrained(self) -> bool:
+        return self.init_weight in (None, "random")
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
@@ -134,7 +138,9 @@ class OptimizerSettings:
 @dataclass(frozen=True, kw_only=True)
 class ComputeSettings:
     title: ClassVar = "How it is computed"
-    precision: str = flag("auto", "auto is the fastest here", choices=("auto", "fp32", "bf16", "fp16", "fp64"))
+    precision: str = flag(
+        "auto", "auto trains in the fastest, and predicts in fp32", choices=("auto", "fp32", "bf16", "fp16", "fp64")
+    )
     accum_steps: int = flag(1, "compute each batch in this many parts, to save memory", least=1, free=True)
     grad_checkpoint: bool = flag(False, "recompute activations, to save memory", free=True)
     dataloader_workers: int | None = flag(None, "loader processes for each rank", least=0, free=True)
@@ -174,7 +180,7 @@ class LoggingSettings:
 class OutputSettings:
     title: ClassVar = "Output"
     out: str | None = flag(None, "the file or folder to write", free=True)
-    overwrite: bool = flag(False, "let an output replace a file that Diptych did not write", free=True)
+    overwrite: bool = flag(False, "let an output replace a file of yours, or an earlier classifier", free=True)
     format: str | None = flag(None, "the library", choices=EXPORT_FORMATS, free=True)
     with_preprocessing: bool = flag(False, "the ONNX graph takes an image of any size, as it was read", free=True)
     probabilities: bool = flag(False, "also write the probability of every class", free=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import time
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -70,6 +71,7 @@ class UserFlags(Mapping[str, Any]):
     def __init__(self, values: Values, config_file: str | None = None, several_weights: tuple[str, ...] = ()) -> None:
         self.config_file = config_file  # the --config that some of them came from
         self.several_weights = several_weights  # compare's --init_weight, which is no setting of a run
+        self.made_at = time.monotonic()  # before the slow imports, which count against a budget too
         converted = {name: convert(name, value) for name, value in values.items()}
         self._values = {name: value for name, value in converted.items() if values[name] is not None}
 

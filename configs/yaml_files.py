@@ -7,7 +7,7 @@ import charset_normalizer
 import yaml
 
 from diptych.configs.errors import UserError, suggest
-from diptych.configs.method_files import FOLDER
+from diptych.configs.method_files import DECLARATIONS, FOLDER, task_files
 from diptych.configs.settings import Values, convert, without_retired
 
 FORMAT_VERSION = 1  # of a run's config.yaml
@@ -19,13 +19,12 @@ PRESET_KEYS = (
     "solarize_p",
 )  # fmt: skip
 _NO_VALUE = ("", "~", "null", "Null", "NULL")
-_DECLARATIONS = ("flags", "title")  # what a method's file has beside settings
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def bundled_files() -> dict[str, Path]:
     paths = [*FOLDER.glob("*.yaml"), *FOLDER.glob("*/*.yaml")]
-    return {path.stem: path for path in sorted(paths) if path != FOLDER / "defaults/joint.yaml"}
+    return {path.stem: path for path in sorted(paths) if path != FOLDER / "defaults/joint.yaml"} | task_files()
 
 
 def recipe_names() -> list[str]:
@@ -55,7 +54,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         name = str(key.value).strip().lstrip("-").lower().replace("-", "_")
         if name in texts:
             raise UserError(f"{path} sets '{name}' twice. Keep one.")
-        if name not in _DECLARATIONS:
+        if name not in DECLARATIONS:
             texts[name] = _as_typed(value, f"{path}, line {key.start_mark.line + 1}: '{name}'")
     version = texts.pop("format_version", None)
     if version not in (None, *map(str, range(1, FORMAT_VERSION + 1))):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import numpy as np
@@ -124,7 +125,7 @@ def measure(
     height, width = (int(side) for side in np.median([sample.size for sample in samples], axis=0))
     means, stds = (tuple(values.round(6).tolist()) for values in (mean, std))
     short, long = np.percentile([sorted(sample.size) for sample in samples], LARGE_PERCENTILE, axis=0, method="lower")
-    sizes = {"height": height, "width": width, "large_sides": (int(short), int(long))}
+    sizes: dict[str, Any] = {"height": height, "width": width, "large_sides": (int(short), int(long))}
     return DataStats(
         channels,
         pixel_format.value_range,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,7 @@ class Run:
     path: Path
     """The folder, which any command takes as `init_weight`."""
     scores: dict[str, float]
-    """The latest scores, such as `knn_top1`."""
+    """Those of the weights that the folder stands for, such as `knn_top1` with `knn_top1_low` and `knn_top1_high`."""
     verdict: str
     """The report's first sentence."""
     outcome: str
@@ -44,18 +44,38 @@ class BestEncoder:
 
 @dataclass(frozen=True)
 class Scores:
-    """How well frozen features tell the held-out images' classes."""
+    """How well frozen features tell the held-out images' classes. The figures are None if no honest score exists."""
 
-    top1: float
-    top5: float
-    balanced: float
+    top1: float | None
+    top1_low: float | None
+    """With `top1_high`, the 95% interval over groups. The other scores have theirs likewise."""
+    top1_high: float | None
+    top5: float | None
+    top5_low: float | None
+    top5_high: float | None
+    balanced: float | None
     """The mean recall of the classes."""
+    balanced_low: float | None
+    balanced_high: float | None
+    constant_top1: float | None
+    """What always guessing the commonest class scores."""
+    images: int | None
+    """How many were scored, and in how many `groups`."""
+    groups: int | None
     scores: dict[str, float]
     """Every figure, under its name in metrics.jsonl."""
     recalls: dict[str, float] = field(default_factory=dict)
     """For each class, the share of its images that were recognised."""
     path: Path | None = None
     """The classifier, if `linear` was given `out`."""
+    report: Path | None = None
+    """The page, if `linear` was given `out` or `exp_dir`."""
+
+    @classmethod
+    def of(cls, prefix: str, scores: dict[str, float], **others: Any) -> Scores:
+        names = [field.name for field in fields(cls)]
+        figures: dict[str, Any] = {name: scores.get(f"{prefix}_{name}") for name in names[: names.index("scores")]}
+        return cls(**figures, scores=scores, **others)
 
 
 @dataclass(frozen=True)
@@ -65,6 +85,9 @@ class ComparedWeights:
     name: str
     """As it was given in `init_weight`."""
     top1: float
+    top1_low: float
+    """With `top1_high`, its 95% interval over groups."""
+    top1_high: float
     standing: str
     """Against the best: "best", "level", "behind" or "too few labels"."""
     behind_best: float
@@ -90,6 +113,9 @@ class Comparison:
     """The best encoder against its closest rival: "better", "no better", "worse" or "too few labels"."""
     labels_per_class: int
     scored_images: int
+    scored_groups: int
+    constant_top1: float
+    """What always guessing the commonest class scores."""
     path: Path | None
     """The page, if `out` was given."""
 
@@ -121,6 +147,24 @@ class Predictions:
     """(images, classes), if they were asked for."""
     distances: np.ndarray | None = field(default=None, repr=False)
     """From the training images, if they were asked for. Above 1, an image is unlike them."""
+
+
+@dataclass(frozen=True)
+class ClassAnswer:
+    """What a classifier from `load_model` says of one image."""
+
+    label: str
+    confidence: float
+    probabilities: dict[str, float]
+    """By class."""
+
+
+@dataclass(frozen=True, eq=False)
+class MaskAnswer:
+    """What a segmenter from `load_model` says of one image."""
+
+    mask: np.ndarray
+    """At the image's size, with the values or colours of the training masks: the pixels of the file of `predict`."""
 
 
 @dataclass(frozen=True)

@@ -149,8 +149,10 @@ def draw_boxes(rng, shape=(24, 32), boxes=1):
     return (colours[classes] + rng.normal(0, 12, (*shape, 3))).clip(0, 255).astype(np.uint8), classes
 
 
-def make_masked(folder, count=12, to_mask=Image.fromarray, mask_name="masks/{}.png", image_name="images/{}.png"):
-    rng = np.random.default_rng(0)
+def make_masked(
+    folder, count=12, to_mask=Image.fromarray, mask_name="masks/{}.png", image_name="images/{}.png", seed=0
+):
+    rng = np.random.default_rng(seed)
     for number in range(count):
         pixels, classes = draw_boxes(rng)
         for name, image in ((image_name, Image.fromarray(pixels)), (mask_name, to_mask(classes))):
@@ -205,12 +207,16 @@ def resolved(**flags):
 
 def monitor_of(data, **flags):
     """What scores a run on the images in this folder."""
-    from diptych.data.sources.opening import open_data
-    from diptych.engine.evaluation.monitor import Monitor
     from diptych.engine.tasks import get_task
 
-    settings = resolved(**flags)
-    return Monitor(get_task(settings.run.method).scored_images(open_data([str(data)]), settings), settings)
+    settings = resolved(data_path=data, **flags)
+    task = get_task(settings.run.method)
+    task.open_splits(settings.data, seed=0)
+    return task.build_monitor(settings)
+
+
+def score(monitor, encoder, step, head=None):
+    return monitor.score_run(torch.nn.ModuleDict({"encoder": encoder, "head": head}), step)
 
 
 def rows(run, key="loss"):

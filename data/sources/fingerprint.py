@@ -61,6 +61,11 @@ def describe_changes(old: dict[str, Any], source: Source) -> str | None:
     return "; ".join(changes) or None
 
 
+def recorded_names(record: dict[str, Any]) -> set[str]:
+    """Empty for a set that was too large to record them."""
+    return set(_files(record)) if "files" in record else set()
+
+
 def _checksum_names(source: Source) -> int:
     """Whole runs of neighbouring rows at a time, since a million single names would take seconds."""
     breaks = np.flatnonzero((np.diff(source.rows) != 1) | np.isin(source.rows[1:], source.starts)) + 1

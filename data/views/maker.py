@@ -57,15 +57,16 @@ class EvalTransform:
     size: Size
     mode: str = "crop"
     crop_share: float = 1.0
+    quick_decoding: bool = False  # with `crop`, a large JPEG is decoded at a fraction of its size
 
     @classmethod
-    def from_settings(cls, inputs: InputSettings) -> "EvalTransform":
-        return cls(inputs.input_size, inputs.resize, inputs.crop_share)
+    def from_settings(cls, inputs: InputSettings, quick_decoding: bool = False) -> "EvalTransform":
+        return cls(inputs.input_size, inputs.resize, inputs.crop_share, quick_decoding)
 
     @property
     def min_side(self) -> int | None:
-        """An export cannot reproduce a JPEG's reduced decoding, so only `crop`, which never could, makes use of it."""
-        return math.ceil(max(self.size) / self.crop_share) if self.mode == "crop" else None
+        """A file's quick decoding differs a little from the same picture in memory, so no model's answers use it."""
+        return math.ceil(max(self.size) / self.crop_share) if self.quick_decoding and self.mode == "crop" else None
 
     def __call__(
         self, images: Iterable[np.ndarray], indices: Any = None, seed: int = 0, epoch: int = 0

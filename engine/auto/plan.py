@@ -17,7 +17,7 @@ SIZES = (112, 224)
 # Up to 84 px, larger crops gain more than further steps do.
 STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800}
 HEAD_START = 3.0  # points, about the noise of a score on a few hundred labels
-LEAST_COLOUR_SHARE = 0.2  # see Probe.colour_share; from here on, colour counts as the signal
+LEAST_COLOUR_SHARE = 0.2  # see Trials.colour_share; from here on, colour counts as the signal
 
 # Shares of the budget.
 FROZEN_SHARE = 0.15  # the most for trying frozen networks

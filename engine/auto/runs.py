@@ -3,15 +3,14 @@
 import shlex
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from diptych import dist
 from diptych.configs.arguments import ask
 from diptych.configs.settings import UserFlags
-from diptych.data.sources.source import Source
-from diptych.engine.commands import run_command
+from diptych.data.sources.source import Source, Splits
 from diptych.engine.store.run import metrics
 from diptych.engine.store.weights import Weights
 from diptych.engine.tasks import get_task
@@ -22,6 +21,8 @@ from diptych.utils.console import attached_console, quiet
 HOUSEKEEPING = {"eval_images": 40, "eval_every": 0, "save_minutes": 1}
 RESUMING_SECONDS = 2.0  # to open a run again, and to score and save it when it stops
 
+Pretrain = Callable[[UserFlags], object]  # the command
+
 
 def with_recipe(flags: Mapping[str, Any]) -> UserFlags:
     return ask("pretrain", flags)
@@ -29,19 +30,20 @@ def with_recipe(flags: Mapping[str, Any]) -> UserFlags:
 
 def steps_within(seconds: float, flags: Mapping[str, Any], weights: Weights, source: Source) -> int:
     """Timed on a throwaway copy of the run."""
-    asked = ask("pretrain", {**flags, "budget_minutes": seconds / 60})
+    asked = ask("pretrain", {**flags, **HOUSEKEEPING, "budget_minutes": seconds / 60})
+    task = get_task(asked["method"])
+    task.splits = Splits(source, None, source)
     with quiet():
-        values = with_method_defaults(asked)
-        return resolve_settings(values, get_task(asked["method"]), weights, source, time.monotonic()).schedule.max_steps
+        return resolve_settings(with_method_defaults(asked), task, weights, source, time.monotonic()).schedule.max_steps
 
 
-def train_until(step: int, flags: Mapping[str, Any]) -> None:
+def train_until(pretrain: Pretrain, step: int, flags: Mapping[str, Any]) -> None:
     """Start or resume the run."""
     with attached_console() as console:
         search_folder = console.folder
         console.back_up_to(None)
         try:
-            run_command("pretrain", ask("pretrain", {**flags, **HOUSEKEEPING, "stop_after_steps": step}))
+            pretrain(ask("pretrain", {**flags, **HOUSEKEEPING, "stop_after_steps": step}))
         finally:
             console.back_up_to(search_folder)
 

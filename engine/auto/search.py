@@ -10,7 +10,7 @@ from diptych.configs.settings import UserFlags, to_plain
 from diptych.data.sources.source import Source
 from diptych.engine.auto import plan, runs
 from diptych.engine.auto.clock import Clock
-from diptych.engine.auto.probe import Probe
+from diptych.engine.auto.trials import Trials
 from diptych.engine.store.run.folder import RunFolder
 from diptych.engine.store.run.search_file import Candidate, Search, Training, write_search
 from diptych.engine.store.weights import DownloadFailed, Weights, read_weights, single_network
@@ -20,24 +20,34 @@ log = logging.getLogger("diptych")
 
 # The flags that a search hands on to its runs: those about the data, and those about this launch.
 DATA_FLAGS = (
-    "data_path", "include", "exclude", "label_pattern", "label_column", "stream", "channels", "resize", "seed",
+    "data_path", "include", "exclude", "label_pattern", "label_column", "encoding", "stream", "channels",
+    "resize", "seed",
 )  # fmt: skip
 LAUNCH_FLAGS = ("precision", "dataloader_workers", "timeout", "timezone", "overwrite")
-CLOSING_SECONDS = 10.0  # for choosing, saving and the report, beside the last scoring
+CLOSING_SECONDS = 8.0  # for saving, the report and Python's exit
+FORMS_OF_TRAINED = 3  # the candidates that one trained network gives
 
 
 class Searcher:
     """Everything here is collective."""
 
     def __init__(
-        self, search: Search, asked: UserFlags, folder: RunFolder, clock: Clock, probe: Probe, images: Source
+        self,
+        search: Search,
+        asked: UserFlags,
+        folder: RunFolder,
+        clock: Clock,
+        trials: Trials,
+        images: Source,
+        pretrain: runs.Pretrain,
     ) -> None:
         self.search = search
         self.asked = asked
         self.folder = folder
         self.clock = clock
-        self.probe = probe
+        self.trials = trials
         self.images = images
+        self.pretrain = pretrain
         self._weights: dict[str, Weights] = {}
 
     def keep_colours_if_they_tell_classes(self) -> None:
@@ -45,7 +55,7 @@ class Searcher:
         changes_hue = self.search.views["views"] == "photos" and "hue" not in self.search.views
         if not changes_hue or "views" in self.asked or self.search.trainings:
             return
-        if (share := self.probe.colour_share()) >= plan.LEAST_COLOUR_SHARE:
+        if (share := self.trials.colour_share()) >= plan.LEAST_COLOUR_SHARE:
             self.search.views |= {"hue": 0.0, "saturation": 0.0, "grey_p": 0.0}
             self.note(
                 f"Chose --hue 0 --saturation 0 --grey_p 0: colour alone goes {share:.0%} of the way from chance to a "
@@ -56,13 +66,13 @@ class Searcher:
         """The given weights and the downloads, at the sizes that the budget affords."""
         if self.search.frozen_done:
             return
-        self._add([self.probe.try_pixels()])
+        self._add([self.trials.try_pixels()])
         sources = dict.fromkeys(plan.DOWNLOADS, "download")
         if self.asked.get("init_weight", "random") != "random":
             sources = {self.asked["init_weight"]: "given", **sources}
         time_is_up = self.clock.spent + plan.FROZEN_SHARE * self.clock.budget
         for source, kind in sources.items():
-            if self._frozen() and self.probe.labels is None:  # nothing could tell that another is better
+            if self._frozen() and self.trials.known is None:  # nothing could tell that another is better
                 break
             if (weights := self._fetch(source, kind)) is None:
                 continue
@@ -70,9 +80,9 @@ class Searcher:
                 if any(known.source == source and known.size == size for known in self.search.candidates):
                     continue
                 with quiet():
-                    seconds = self.probe.seconds_for(weights, size)
+                    seconds = self.trials.seconds_for(weights, size)
                 # The first network is worth more of the budget than any training that it would displace.
-                if seconds > (time_is_up - self.clock.spent if self._frozen() else self.clock.left * 0.7):
+                if seconds > (time_is_up - self.clock.spent if self._frozen() else self._seconds_left() * 0.7):
                     self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
                     break
                 self._try(source, kind, size)
@@ -127,7 +137,7 @@ class Searcher:
         first_look = max(1, round(plan.FIRST_LOOK * steps))
         folder = self.folder.path / name
         if runs.progress(folder)[0] <= first_look:
-            runs.train_until(first_look, flags)
+            runs.train_until(self.pretrain, first_look, flags)
             self.save()
             if self._is_losing(name, flags):
                 training.state = "dropped"
@@ -148,21 +158,21 @@ class Searcher:
             seconds = share_of_time * (deadline - self.clock.spent) - runs.RESUMING_SECONDS
             affordable = int(seconds * images_per_sec / runs.with_recipe(flags)["bs"])
             if affordable > 0 and step < flags["max_steps"]:
-                runs.train_until(min(flags["max_steps"], step + affordable), flags)
+                runs.train_until(self.pretrain, min(flags["max_steps"], step + affordable), flags)
                 self.save()
         return runs.progress(Path(flags["exp_dir"]))[0]
 
     def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
         if start is None:
             weights = Weights("random weights")
-            flags = plan.scratch_flags(seconds, self.probe.inputs.input_size[0], len(self.images))
+            flags = plan.scratch_flags(seconds, self.trials.inputs.input_size[0], len(self.images))
         else:
             weights = self.weights_of(start.source, start.kind)
             flags = plan.continuing_flags(start, weights, seconds, len(self.images))
         data_flags = {flag: self.asked[flag] for flag in DATA_FLAGS if flag in self.asked}
         flags = {"exp_dir": str(self.folder.path / name), **to_plain(data_flags), **flags, **self.search.views}
-        if self.probe.inputs.pixel_range:
-            flags["pixel_range"] = list(self.probe.inputs.pixel_range)
+        if self.trials.inputs.pixel_range:
+            flags["pixel_range"] = list(self.trials.inputs.pixel_range)
         recipe = runs.with_recipe(flags)
         self.note(
             f"Chose crops of {recipe['small_size']} px for the {name} network, which is then used at "
@@ -185,12 +195,12 @@ class Searcher:
         score = own.score if own and own.score is not None else 0.0
         if score >= rival.score - plan.DROP_MARGINS[name]:
             return False
-        self.note(f"Dropped the {name} network early: it scored {score:.1f}, and {rival.name} {rival.score:.1f}.")
+        self.note(f"Dropped the {name} network early: it scored {score:.1f}, and {rival.title} {rival.score:.1f}.")
         return True
 
     def _try(self, source: str, kind: str, size: int) -> list[Candidate]:
         with quiet():
-            found = self.probe.try_network(source, kind, self.weights_of(source, kind), size)
+            found = self.trials.try_network(source, kind, self.weights_of(source, kind), size)
         if not found:
             self.note(f"{source} gives features that are not finite, and is left out.")
         self.search.candidates = [
@@ -206,7 +216,7 @@ class Searcher:
         for candidate in found:
             score = "" if candidate.score is None else f"score {candidate.score:.1f}, "
             speed = f"{candidate.images_per_sec:,.0f} images/s" if candidate.images_per_sec else "no network"
-            log.info(f"[{self.search.seconds:.0f} of {self.clock.budget:.0f} s] {candidate.name}: {score}{speed}")
+            log.info(f"[{self.search.seconds:.0f} of {self.clock.budget:.0f} s] {candidate.title}: {score}{speed}")
 
     def _fetch(self, source: str, kind: str) -> Weights | None:
         """None for a download that is out of reach on any rank."""
@@ -231,13 +241,18 @@ class Searcher:
     def _frozen(self) -> list[Candidate]:
         return [candidate for candidate in self.search.candidates if candidate.kind in ("given", "download")]
 
+    def _seconds_left(self) -> float:
+        """Until the search must begin to close."""
+        networks = len(self._frozen()) + 2 * FORMS_OF_TRAINED
+        return self.clock.left - CLOSING_SECONDS - self.trials.seconds_to_choose(networks)
+
     def _seconds_for_training(self, start: Candidate | None) -> float:
-        """What is left, less the time to score the result and to finish."""
-        seconds = self.clock.left - CLOSING_SECONDS
+        """What is left, less the time to score the result."""
+        seconds = self._seconds_left()
         if start is None:
             return seconds
         flags = plan.continuing_flags(start, self.weights_of(start.source, start.kind), seconds, len(self.images))
-        return seconds - len(self.probe.names) * plan.seconds_per_image(start, flags["input_size"])
+        return seconds - len(self.trials.names) * plan.seconds_per_image(start, flags["input_size"])
 
     @staticmethod
     def _best(candidates: list[Candidate]) -> Candidate | None:

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from diptych.engine.evaluation import few_labels
+from diptych.engine.evaluation.sampling import FEW_IN_GROUPS, fold_masks
 from diptych.engine.store.run.search_file import Candidate
 
 LABELS_PER_CLASS = 10
-DRAWS = 16
+MOST_DRAWN = 400  # images in one fit
+DRAWS, DRAWS_IN_A_FOLD = 16, 6  # for up to ten classes
 FOLDS = 4
 # A part that scores this many points under the best gets 1/e of its weight. A smooth rule like this one is steadier
 # than a search over all weights, which on a few hundred labels would mostly fit their noise.
@@ -21,27 +24,44 @@ SINGLE_MUST_LEAD_BY = 1.0  # points; within that, a join is the safer bet
 Repeats = dict[str, int]  # by the candidate's name
 
 
-def cross_validated(kernel: Tensor, labels_n: np.ndarray, rows: np.ndarray | None = None) -> float:
-    """Among `rows`, the accuracy of classifiers fitted on a few of each class and scored on the others."""
-    rows = np.arange(len(labels_n)) if rows is None else rows
-    labels_m = labels_n[rows]
-    drawn = few_labels.draw_labels(labels_m, labels_per_class(labels_m), DRAWS, seed=0)
-    right = few_labels.right_answers(
-        few_labels.fit_and_predict(kernel[rows][:, rows], labels_m, drawn), labels_m, drawn
-    )
-    return 0.0 if np.isnan(right).all() else 100 * float(np.nanmean(right))
+class Labels(NamedTuple):
+    """Of the images that the candidates are scored on."""
+
+    labels_n: np.ndarray
+    groups_n: np.ndarray
+
+    def subset(self, rows: np.ndarray) -> "Labels":
+        return Labels(self.labels_n[rows], self.groups_n[rows])
+
+    def draw(self, per_class: int, usual_draws: int, seed: int) -> list[np.ndarray]:
+        has_groups = len(np.unique(self.groups_n)) < (1 - FEW_IN_GROUPS) * len(self.groups_n)
+        draws = few_labels.count_draws(self.labels_n, usual_draws)
+        return few_labels.draw_labels(self.labels_n, per_class, draws, seed, self.groups_n if has_groups else None)
+
+
+def cross_validated(kernel: Tensor, known: Labels, rows: np.ndarray | None = None) -> float:
+    """Among `rows`, the accuracy of classifiers fitted on a few of each class and scored on the other groups."""
+    if rows is not None:
+        kernel, known = kernel[rows][:, rows], known.subset(rows)
+    drawn = known.draw(labels_per_class(known.labels_n), DRAWS if rows is None else DRAWS_IN_A_FOLD, seed=0)
+    return few_labels.mean_accuracy(few_labels.right_answers(kernel, *known, drawn))
 
 
 def labels_per_class(labels_n: np.ndarray) -> int:
     """Half of a typical class is kept to score on."""
     counts = np.unique(labels_n, return_counts=True)[1]
-    return int(np.clip(np.median(counts) // 2, 1, LABELS_PER_CLASS))
+    return int(np.clip(min(np.median(counts) // 2, MOST_DRAWN // len(counts)), 1, LABELS_PER_CLASS))
 
 
-def choose(candidates: Sequence[Candidate], labels_n: np.ndarray, rows: np.ndarray | None = None) -> Repeats:
-    """The parts of the encoder, by the labels of `rows` alone: each network's best form, weighted by its score."""
-    scores = {candidate.name: cross_validated(_kernel(candidate), labels_n, rows) for candidate in candidates}
-    return _choose_by(scores, candidates, labels_n, rows)
+def choose(candidates: Sequence[Candidate], known: Labels) -> Repeats:
+    """The parts of the encoder: each network's best form, weighted by its score."""
+    return _choose_by({candidate.name: candidate.score or 0.0 for candidate in candidates}, candidates, known, None)
+
+
+def closing_work(known: Labels, networks: int) -> float:
+    """How many times as long as one candidate's score `choose` and `nested_answers` take together."""
+    usual, in_a_fold = (few_labels.count_draws(known.labels_n, draws) for draws in (DRAWS, DRAWS_IN_A_FOLD))
+    return 1 + FOLDS * (networks + 5) * in_a_fold / usual
 
 
 def to_repeats(weights: dict[str, float], candidates: Sequence[Candidate]) -> Repeats:
@@ -58,31 +78,31 @@ def joined_kernel(repeats: Repeats, candidates: Sequence[Candidate]) -> Tensor:
     return sum(weighted[1:], weighted[0])
 
 
-def nested_answers(candidates: Sequence[Candidate], labels_n: np.ndarray) -> tuple[dict[str, np.ndarray], float]:
+def nested_answers(candidates: Sequence[Candidate], known: Labels) -> tuple[dict[str, np.ndarray], float]:
     """(draws, images) of 0 and 1 for the "result", raw "pixels", and the best "download" and "given" weights.
 
     Each image is scored by an encoder that was chosen, and a classifier that was fitted, without its fold. Also
     returns the share of the other folds' labels that one draw takes.
     """
     networks = [candidate for candidate in candidates if candidate.kind != "pixels"]
-    fold_n = _folds(labels_n)
+    per_class, draws = labels_per_class(known.labels_n), few_labels.count_draws(known.labels_n, DRAWS_IN_A_FOLD)
     answers: dict[str, np.ndarray] = {}
-    for fold in np.unique(fold_n):
-        others = np.flatnonzero(fold_n != fold)
-        scores = {candidate.name: cross_validated(_kernel(candidate), labels_n, others) for candidate in networks}
-        kernels = {"result": joined_kernel(_choose_by(scores, networks, labels_n, others), networks)}
+    for scored in fold_masks(*known, FOLDS):
+        others = np.flatnonzero(~scored)
+        scores = {candidate.name: cross_validated(_kernel(candidate), known, others) for candidate in networks}
+        kernels = {"result": joined_kernel(_choose_by(scores, networks, known, others), networks)}
         for kind in ("pixels", "download", "given"):
             if of_kind := [candidate for candidate in candidates if candidate.kind == kind]:
                 kernels[kind] = _kernel(max(of_kind, key=lambda candidate: scores.get(candidate.name, 0.0)))
-        drawn = others[few_labels.draw_labels(labels_n[others], labels_per_class(labels_n), DRAWS, seed=1)]
+        drawn = [others[rows] for rows in few_labels.draw_labels(known.labels_n[others], per_class, draws, seed=1)]
         for name, kernel in kernels.items():
-            right = few_labels.right_answers(few_labels.fit_and_predict(kernel, labels_n, drawn), labels_n, drawn)
-            answers.setdefault(name, np.empty_like(right))[:, fold_n == fold] = right[:, fold_n == fold]
-    return answers, drawn.shape[1] / len(others)
+            right_rn = few_labels.right_answers(kernel, *known, drawn)
+            answers.setdefault(name, np.empty_like(right_rn))[:, scored] = right_rn[:, scored]
+    return answers, len(drawn[0]) / len(others)
 
 
 def _choose_by(
-    scores: dict[str, float], candidates: Sequence[Candidate], labels_n: np.ndarray, rows: np.ndarray | None
+    scores: dict[str, float], candidates: Sequence[Candidate], known: Labels, rows: np.ndarray | None
 ) -> Repeats:
     ranked = sorted(candidates, key=lambda candidate: scores[candidate.name])
     best = ranked[-1]
@@ -91,17 +111,9 @@ def _choose_by(
         form.name: math.exp((scores[form.name] - scores[best.name]) / POINTS_PER_FACTOR_E) for form in best_forms
     }
     repeats = to_repeats({name: weight for name, weight in weights.items() if weight >= LEAST_WEIGHT}, candidates)
-    if cross_validated(joined_kernel(repeats, candidates), labels_n, rows) < scores[best.name] - SINGLE_MUST_LEAD_BY:
+    if cross_validated(joined_kernel(repeats, candidates), known, rows) < scores[best.name] - SINGLE_MUST_LEAD_BY:
         return {best.name: 1}
     return repeats
-
-
-def _folds(labels_n: np.ndarray) -> np.ndarray:
-    """Each class is dealt out evenly over the folds."""
-    order = np.lexsort((np.random.default_rng(0).permutation(len(labels_n)), labels_n))
-    fold_n = np.empty(len(labels_n), np.int64)
-    fold_n[order] = np.arange(len(labels_n)) % FOLDS
-    return fold_n
 
 
 def _kernel(candidate: Candidate) -> Tensor:

@@ -1,6 +1,7 @@
 """The auto command: find and train the best encoder for these images within a budget."""
 
 import contextlib
+import functools
 import logging
 import time
 from pathlib import Path
@@ -13,25 +14,31 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import ComputeSettings, DataSettings, InputSettings
 from diptych.configs.settings import FLAGS, UserFlags, fill, to_plain, with_absolute_paths
 from diptych.data.images import open_images
-from diptych.data.skipped import SkipList
+from diptych.data.skipped import SkipList, printable
+from diptych.data.sources.fingerprint import describe_changes, fingerprint
 from diptych.data.sources.source import Source, Splits
+from diptych.data.targets import open_eval_path
 from diptych.engine.auto.clock import Clock
-from diptych.engine.auto.probe import Probe, choose_rows
+from diptych.engine.auto.report import summarise_search, write_search_report
 from diptych.engine.auto.result import choose_and_write
 from diptych.engine.auto.search import Searcher
-from diptych.engine.evaluation.splits import open_eval_path
+from diptych.engine.auto.selection import FOLDS, Labels
+from diptych.engine.auto.trials import Trials, choose_rows
+from diptych.engine.commands import run_command
+from diptych.engine.evaluation.sampling import fold_masks
+from diptych.engine.evaluation.splits import with_groups
 from diptych.engine.report import page
-from diptych.engine.report.search_page import summarise_search, write_search_report
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, pixel_format, resolve_inputs
 from diptych.engine.resolve.views import choose_views_by_appearance, resolve_views
 from diptych.engine.results import BestEncoder
 from diptych.engine.store.outputs import Output, only_appended
 from diptych.engine.store.run import search_file
-from diptych.engine.store.run.checkpoint import NEWEST
+from diptych.engine.store.run.checkpoint import NEWEST, is_whole
 from diptych.engine.store.run.folder import RunFolder
 from diptych.engine.store.run.search_file import Search, read_search
-from diptych.engine.store.weights import joined_file, read_weights
+from diptych.engine.store.weights import Weights, read_weights, seeing_whole_images
+from diptych.engine.store.weights.model_file import JOINED
 from diptych.engine.training.contents import run_outputs
 from diptych.models.methods.base import SizeRule
 from diptych.utils import hardware
@@ -39,7 +46,6 @@ from diptych.utils.console import attached_console, quiet
 
 log = logging.getLogger("diptych")
 
-START_UP_SECONDS = 5.0  # Python's start and the imports, which came before this module's clock
 UNLABELLED_PROBE = 96  # images, enough for the features' means and deviations
 # Labelled images are scored once for every candidate, so their number follows the budget.
 PROBE_PER_MINUTE = {"cpu": 32, "mps": 32, "cuda": 500}
@@ -52,7 +58,7 @@ def outputs(asked: UserFlags) -> list[Output]:
         raise UserError(f"{folder} holds a training run. Give auto another --exp_dir, and that run as --init_weight.")
     tests = {
         search_file.FILE_NAME: lambda path: read_search(folder) is not None,
-        joined_file.FILE_NAME: lambda path: read_search(folder) is not None,
+        JOINED: lambda path: read_search(folder) is not None,
         page.FILE_NAME: page.is_own,
         "stdout_backup.txt": only_appended,
         "stderr_backup.txt": only_appended,
@@ -64,13 +70,14 @@ def outputs(asked: UserFlags) -> list[Output]:
 
 
 def run(asked: UserFlags) -> BestEncoder:
-    started = time.monotonic()
+    started = asked.made_at
     path = Path(asked["exp_dir"])
+    gives_data = "data_path" in asked
     search, asked = _new_or_resumed(path, asked)
-    if search.finished:
+    if search.finished and _is_intact(path, search, asked, gives_data):
         log.info(f"The search in {path} is finished. Nothing was changed.")
         return summarise_search(path, search)
-    clock = Clock(60 * asked["budget_minutes"], search.seconds + START_UP_SECONDS + time.monotonic() - started)
+    clock = Clock(60 * asked["budget_minutes"], search.seconds + time.monotonic() - started)
 
     # Look at the data. Nothing is written until it has been found usable.
     data = asked.section(DataSettings)
@@ -82,16 +89,20 @@ def run(asked: UserFlags) -> BestEncoder:
         _look_at(splits.train, asked, search)
     inputs = fill(InputSettings, UserFlags(search.inputs))
     log_pixels(pixel_format(inputs))
-    probe = _make_probe(splits, data, asked, inputs, search)
+    trials = _prepare_trials(splits, data, asked, inputs, search)
 
     with contextlib.closing(RunFolder(path)) as folder, attached_console() as console:
         folder.lock()
         console.back_up_to(path if dist.is_local_master() else None)
-        searcher = Searcher(search, asked, folder, clock, probe, splits.train)
+        search.data = dist.on_master(lambda: fingerprint(splits.train))
+        searcher = Searcher(
+            search, asked, folder, clock, trials, splits.train, functools.partial(run_command, "pretrain")
+        )
         searcher.keep_colours_if_they_tell_classes()
         searcher.save()
-        searcher.try_frozen_networks()
-        searcher.train_networks()
+        if not search.finished:
+            searcher.try_frozen_networks()
+            searcher.train_networks()
         choose_and_write(searcher)
         search.seconds = clock.spent
         verdict = dist.on_master(lambda: write_search_report(path, search))
@@ -104,10 +115,24 @@ def run(asked: UserFlags) -> BestEncoder:
     return summarise_search(path, search)
 
 
+def _is_intact(path: Path, search: Search, asked: UserFlags, gives_data: bool) -> bool:
+    """For a finished search: whether its encoder is whole. Other data than it learned from is refused."""
+    if gives_data and search.data:
+        images = open_images(asked.section(DataSettings), quiet=True).train
+        if changes := dist.on_master(lambda: describe_changes(search.data, images)):
+            raise UserError(
+                f"The search in {path} is finished, and it learned from other data: {changes}. "
+                "Choose another --exp_dir."
+            )
+    if dist.on_master(lambda: is_whole(path / JOINED)):
+        return True
+    log.warning(f"{path / JOINED} is missing or damaged. Restoring it from the search's networks.")
+    return False
+
+
 def _new_or_resumed(path: Path, asked: UserFlags) -> tuple[Search, UserFlags]:
     """The search, and the flags that it goes on with."""
-    if foreign := [name for name in asked if name not in COMMANDS["auto"].flags]:
-        raise UserError(f"auto chooses --{foreign[0]} itself, or has no use for it. Leave it out; see auto --help.")
+    asked = UserFlags({name: value for name, value in asked.items() if name in COMMANDS["auto"].flags})  # of a --config
 
     def read() -> Search | None:
         try:
@@ -138,7 +163,7 @@ def _new_or_resumed(path: Path, asked: UserFlags) -> tuple[Search, UserFlags]:
 
 def _look_at(images: Source, asked: UserFlags, search: Search) -> None:
     """Fix the image that all candidates start from, and the views for training."""
-    draft = Draft(asked)
+    draft = Draft(seeing_whole_images(asked, Weights("the images")))
     stats = measure_images(draft, images)
     log_notes(stats)
     SkipList(len(images)).check_sample(stats.unreadable, stats.sampled)
@@ -159,7 +184,9 @@ def _look_at(images: Source, asked: UserFlags, search: Search) -> None:
         log.info(note)
 
 
-def _make_probe(splits: Splits, data: DataSettings, asked: UserFlags, inputs: InputSettings, search: Search) -> Probe:
+def _prepare_trials(
+    splits: Splits, data: DataSettings, asked: UserFlags, inputs: InputSettings, search: Search
+) -> Trials:
     """From --eval_path, but never from its val/ unless all its labels are there. Without it, unlabelled images."""
     seed = asked.or_default("seed")
     compute = asked.section(ComputeSettings)
@@ -168,14 +195,22 @@ def _make_probe(splits: Splits, data: DataSettings, asked: UserFlags, inputs: In
         if splits.train.classes:
             log.info("The labels in --data_path are not used. Give labelled images as --eval_path to choose by them.")
         rows = np.random.default_rng(seed).permutation(len(splits.train))[:UNLABELLED_PROBE]
-        probe = Probe(splits.train.subset(np.sort(rows)), False, inputs, compute)
+        trials = Trials(splits.train.subset(np.sort(rows)), False, inputs, compute)
     else:
         source = labelled.train if (labelled.train.labels >= 0).any() else labelled.all
         affordable = min(LARGEST_PROBE, PROBE_PER_MINUTE[dist.get_device().type] * asked["budget_minutes"])
-        probe = Probe(source.subset(choose_rows(source.labels, int(affordable), seed)), True, inputs, compute)
-    if probe.labels is not None and np.count_nonzero(np.bincount(probe.labels) >= 2) < 2:
-        raise UserError(f"--eval_path {data.eval_path} needs two or more images in each of two classes. Label more.")
-    found = {"names": probe.names, "labels": None if probe.labels is None else probe.labels.tolist()}
+        [source], notes = with_groups([source.subset(choose_rows(source.labels, int(affordable), seed))], data)
+        for note in notes:
+            if note not in search.notes:
+                search.notes.append(note)
+                log.info(printable(note))
+        trials = Trials(source, True, inputs, compute)
+    if trials.known and not _can_score(trials.known):
+        raise UserError(
+            f"--eval_path {data.eval_path} needs two or more images in each of two classes, and of different patients, "
+            "parts or scenes. Label more, or leave it out."
+        )
+    found = {"names": trials.names, "labels": trials.known.labels_n.tolist() if trials.known else None}
     if search.probe and search.probe != found:
         log.warning("The images to score on have changed, so every candidate is tried again.")
         search.candidates = []
@@ -183,4 +218,9 @@ def _make_probe(splits: Splits, data: DataSettings, asked: UserFlags, inputs: In
         for training in search.trainings.values():
             training.state = "running"
     search.probe = found
-    return probe
+    return trials
+
+
+def _can_score(known: Labels) -> bool:
+    labels_of_groups = np.unique(np.stack(known), axis=1)[0]
+    return bool(np.count_nonzero(np.bincount(labels_of_groups) >= 2) >= 2 and fold_masks(*known, FOLDS))

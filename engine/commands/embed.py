@@ -11,7 +11,7 @@ from diptych.configs.sections import DataSettings
 from diptych.configs.settings import UserFlags
 from diptych.data.images import open_images
 from diptych.engine.commands import eval_results
-from diptych.engine.evaluation.features import checked_run, store_features
+from diptych.engine.evaluation.features import store_features
 from diptych.engine.inference.building import load_frozen, open_weights
 from diptych.engine.inference.predictor import join
 from diptych.engine.results import Embeddings
@@ -32,22 +32,24 @@ def outputs(asked: UserFlags) -> list[Output]:
 def run(asked: UserFlags) -> Embeddings:
     weights = open_weights(asked["init_weight"])
     source = open_images(asked.section(DataSettings)).all
-    network, predictor = load_frozen(asked, weights, source, each_image_alone=True)
-    batches = checked_run(predictor, network, source)
+    model = load_frozen(asked, weights, source, each_image_alone=True, quick_decoding=True)
+    batches = model.features(source)
     if "out" in asked:
         folder = dist.on_master(lambda: writable_folder(Path(asked["out"]).parent))
         features_nd, indices_n = store_features(batches, folder)
     else:
         results = join(batches)
         features_nd, indices_n = results["features"].numpy(), results["indices"].numpy()
-    predictor.release(network)
+    model.release()
 
     paths = [source.name(index) for index in indices_n]
     found = Embeddings(np.asarray(features_nd), paths, source.labels[indices_n], source.classes)
     if "out" in asked:
         dist.on_master(lambda: _write(found, Path(asked["out"])))
         log.info(f"Wrote {len(paths):,} vectors of {features_nd.shape[1]} numbers to {asked['out']}")
-    eval_results.record("embed", asked, predictor.finish("embed", {}), {"images": len(paths), "out": asked.get("out")})
+    eval_results.record(
+        "embed", asked, model.predictor.finish("embed", {}), {"images": len(paths), "out": asked.get("out")}
+    )
     return found
 
 

@@ -1,39 +1,43 @@
-"""The linear command: a linear classifier on frozen features that are computed once."""
+"""The linear command: a linear classifier on frozen features, its score, and its report."""
 
+import dataclasses
+import functools
 import logging
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.settings import UserFlags
+from diptych.configs.settings import UserFlags, to_plain
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
+from diptych.data.targets import read_classes
 from diptych.engine.commands import eval_results
-from diptych.engine.evaluation import confidence, scores
-from diptych.engine.evaluation.features import checked_run, store_features
-from diptych.engine.evaluation.probe import Examples, Fit, cross_validated_logits, fit_head
-from diptych.engine.evaluation.splits import FOLDS, data_settings, open_labelled, stratified_sample
-from diptych.engine.inference.building import PIXELS, load_frozen, open_weights, suited_to_flags, to_predict_with
+from diptych.engine.evaluation import scores
+from diptych.engine.evaluation.scores import Metrics
+from diptych.engine.evaluation.splits import ScoringSplit, data_settings, groups_of, split_for_scoring
+from diptych.engine.evaluation.verdict import Verdict
+from diptych.engine.inference.building import PIXELS, load_frozen, open_weights, standalone
+from diptych.engine.inference.model import Model
+from diptych.engine.report import page
 from diptych.engine.results import Scores
-from diptych.engine.store.outputs import Output
+from diptych.engine.store.outputs import Output, never_replaced
+from diptych.engine.store.run import config_file, search_file
 from diptych.engine.store.weights import seeing_whole_images
-from diptych.engine.tasks.classes.saving import is_saved_classifier, save_classifier
-from diptych.utils.files import writable_folder
+from diptych.engine.store.weights.base import SETTINGS
+from diptych.engine.store.weights.model_file import write_model
+from diptych.engine.tasks import task_of
+from diptych.engine.tasks.classes import report
+from diptych.engine.tasks.classes.linear import LinearClassifier, fit_linear
 
 log = logging.getLogger("diptych")
 
-RANK_IMAGES = 50_000
-
 
 def outputs(asked: UserFlags) -> list[Output]:
-    classifier = [Output(Path(asked["out"]), is_saved_classifier)] if "out" in asked else []
-    return classifier + eval_results.outputs(asked)
+    classifier = [Output(Path(asked["out"]), never_replaced)] if "out" in asked else []
+    return classifier + _report_pages(asked) + eval_results.outputs(asked)
 
 
 def run(asked: UserFlags) -> Scores:
@@ -41,62 +45,107 @@ def run(asked: UserFlags) -> Scores:
     out = Path(asked["out"]) if "out" in asked else None
     if out and weights is PIXELS:
         raise UserError("Raw pixels are a baseline, with no network to save. Leave out --out, or give other weights.")
-    flags = UserFlags(seeing_whole_images(to_predict_with(asked) if out else asked, weights))
-    weights = suited_to_flags(weights, flags)
-    seed = asked.or_default("seed")
-    splits = open_labelled(data_settings(asked), seed, may_cross_validate=True)
-    classes = splits.train.classes
-    network, predictor = load_frozen(flags, weights, splits.train)
-    folder = dist.on_master(lambda: writable_folder(asked.get("exp_dir") or tempfile.gettempdir()))
-
-    def examples_of(side: Source) -> Examples:
-        features_nd, readable_n = store_features(checked_run(predictor, network, side), folder)
-        side = side.subset(readable_n)
-        return Examples.of(features_nd, side.labels, side.groups, len(classes))
-
-    train = examples_of(splits.train)
-    val = examples_of(splits.val) if splits.val else None
-    scored = val or train
-    predictor.release(network)
-
-    def fit_and_save() -> tuple[float, Tensor]:
-        """The decay, and the likeliest classes of the scored images."""
-        fit = fit_head(train)
-        logits_nc = fit.head.logits(val) if val else cross_validated_logits(train, asked.get("folds") or FOLDS)
-        if out:
-            head = fit.head.state_dict(_temperature(fit, val, logits_nc))
-            save_classifier(out, flags, weights, network, predictor.inputs, classes, head, _extras(train, val))
-        return fit.decay, scores.top_classes(logits_nc)
-
-    decay, ranked_nk = dist.on_master(fit_and_save)
-    log.info(f"The weight decay is {decay:g}. It was chosen on the training images alone.")
-    recalls = scores.recalls(ranked_nk[:, 0], scored.labels, classes)
-    log.info(printable(f"Recall, the weakest first: {scores.describe_weakest(recalls)}"))
-    found = scores.classification_scores(ranked_nk, scored.labels)
-    metrics = predictor.finish("linear", found)
-    metrics["effective_rank"] = dist.on_master(
-        lambda: scores.effective_rank(torch.tensor(scored.features_nd[:: 1 + len(scored.rows) // RANK_IMAGES]))
-    )
+    data, seed = data_settings(asked), asked.or_default("seed")
+    split = split_for_scoring(read_classes(data), data, seed, may_cross_validate=True)
+    flags = seeing_whole_images(asked, weights)
+    if out:  # then the encoder that is scored is built from the very weights that are saved
+        weights = standalone(flags, weights, split.train)
+        flags = {name: value for name, value in flags.items() if name not in SETTINGS}
+    model = load_frozen(flags, weights, split.train)
+    classifier = fit_linear(model, split, asked.get("exp_dir"))
+    log.info(f"The weight decay is {classifier.decay:g}. It was chosen on the training images alone.")
+    weights = classifier.on(weights)
     if out:
-        log.info(f"Wrote the classifier to {out}. Give it to predict or export as --init_weight.")
-    details = {"train_images": len(train.rows), "val_images": len(scored.rows), "cross_validated": val is None}
-    choices = {"rate": decay, "seed": seed, "labels_per_class": asked.get("labels_per_class"), "out": asked.get("out")}
-    eval_results.record("linear", asked, metrics, details | choices)
-    return Scores(**found, scores=metrics, recalls=recalls, path=out)
+        dist.on_master(lambda: write_model(out, weights))
+
+    scored = (split.val or split.train).subset(classifier.scored_indices_n)
+    found, recalls = _score(classifier, scored, cross_validated=split.val is None)
+    task = task_of(weights)
+    on_test = scores.prefixed("test", task.score(task.with_head(model, weights), split.test)) if split.test else {}
+    model.release()
+    metrics = model.predictor.finish("linear", found) | on_test | {"effective_rank": classifier.effective_rank}
+    verdict = _judge(metrics, recalls, split, out)
+    log.info(printable("\n".join([verdict.headline, *verdict.findings])))
+    pages = [output.path for output in _report_pages(asked)]
+    for path in pages:
+        dist.on_master(functools.partial(_write_report, path, asked, verdict, split, classifier, scored, model))
+        log.info(f"Wrote {path}")
+    if out:
+        log.info(f"Wrote the classifier to {out}. Give it to predict, export or load_model.")
+
+    details = {"train_images": classifier.train_images, "val_images": found.get("images", 0)}
+    choices = {
+        "rate": classifier.decay,
+        "seed": seed,
+        "labels_per_class": data.labels_per_class,
+        "out": asked.get("out"),
+    }
+    eval_results.record("linear", asked, metrics, details | {"cross_validated": bool(split.folds)} | choices)
+    return Scores.of("linear", metrics, recalls=recalls, path=out, report=next(iter(pages), None))
 
 
-def _temperature(fit: Fit, val: Examples | None, val_logits_nc: Tensor) -> float:
-    """From all images that a head has not seen. It changes no label, so the held-out side's score stays unbiased."""
-    if val is None:
-        return fit.temperature
-    known_n = torch.from_numpy(np.isin(val.labels, fit.unseen_labels_n))
-    logits_nc = torch.cat([fit.unseen_logits_nc, val_logits_nc[known_n]])
-    return confidence.calibrate(logits_nc, torch.cat([fit.unseen_labels_n, val.labels[known_n]]))[0]
+def _report_pages(asked: UserFlags) -> list[Output]:
+    """Beside the classifier, and in --exp_dir. A run or a search in that folder keeps its own report."""
+    pages = []
+    if "out" in asked:
+        pages.append(Output(Path(asked["out"]).with_name(f"{Path(asked['out']).stem}_report.html"), page.is_own))
+    if "exp_dir" in asked:
+        is_taken = any(Path(asked["exp_dir"], file.FILE_NAME).exists() for file in (config_file, search_file))
+        pages.append(Output(Path(asked["exp_dir"], "linear_" * is_taken + page.FILE_NAME), page.is_own, "--exp_dir"))
+    return pages
 
 
-def _extras(train: Examples, val: Examples | None) -> dict[str, Any]:
-    def sample(side: Examples) -> tuple[Tensor, Tensor]:
-        some = side.subset(stratified_sample(side.labels.numpy(), confidence.REFERENCE_IMAGES))
-        return torch.cat(list(some.blocks())), some.labels
+def _score(classifier: LinearClassifier, scored: Source, cross_validated: bool) -> tuple[Metrics, dict[str, float]]:
+    """The scores, and each class's recall."""
+    if classifier.logits_nc is None:
+        return {}, {}
+    ranked_nk, labels_n = scores.top_classes(classifier.logits_nc), torch.from_numpy(scored.labels).long()
+    found = scores.classification_scores(ranked_nk, labels_n, groups_of(scored), cross_validated)
+    return found, scores.recalls(ranked_nk[:, 0], labels_n, scored.classes)
 
-    return {"reference": confidence.make_reference(*sample(train), sample(val)[0] if val else None)}
+
+def _judge(metrics: Metrics, recalls: dict[str, float], split: ScoringSplit, out: Path | None) -> Verdict:
+    if split.no_score:
+        verdict = Verdict("cannot tell", split.no_score)
+    else:
+        verdict = report.judge_accuracy(metrics, "linear", len(split.folds))
+        verdict.findings.append(f"The weakest classes: {scores.describe_weakest(recalls, 'recall', 5)}.")
+    if split.test:
+        verdict.findings.append(
+            f"On the test split, scored once: {scores.describe(metrics, 'test', 'top1', 'images')}."
+        )
+    verdict.advice.append(
+        f"Use it on new images: give {out} to predict, export or load_model." if out else "Save it with --out."
+    )
+    return verdict
+
+
+def _write_report(
+    path: Path,
+    asked: UserFlags,
+    verdict: Verdict,
+    split: ScoringSplit,
+    classifier: LinearClassifier,
+    scored: Source,
+    model: Model,
+) -> None:
+    data = {}
+    if (logits_nc := classifier.logits_nc) is not None:
+        mistakes = report.surest_mistakes(logits_nc, torch.from_numpy(scored.labels), torch.arange(len(scored)))
+        data = report.report_data(scored, logits_nc.argmax(1).numpy(), mistakes, model.predictor.pixel_format)
+    facts = {
+        "encoder": asked["init_weight"],
+        "training images": f"{classifier.train_images:,}",
+        "classes": f"{len(np.unique(split.train.labels)):,}",
+        "weight decay": f"{classifier.decay:g}",
+    }
+    page.write_page(
+        path,
+        "run.html",
+        dataclasses.replace(verdict, findings=verdict.findings + split.notes),
+        report.REPORT.folder,
+        name=", ".join(asked["data_path"]),
+        facts=facts,
+        data=data,
+        settings=to_plain({**vars(model.inputs), **asked}),
+    )

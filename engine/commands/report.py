@@ -5,12 +5,14 @@ from pathlib import Path
 
 from diptych import dist
 from diptych.configs.settings import UserFlags
+from diptych.engine.auto.report import summarise_search, write_search_report
 from diptych.engine.report import page
-from diptych.engine.report.search_page import summarise_search, write_search_report
-from diptych.engine.report.summary import summarise_run
+from diptych.engine.report.history import read_history
+from diptych.engine.report.run_page import write_report
 from diptych.engine.results import BestEncoder, Run
 from diptych.engine.store.outputs import Output
 from diptych.engine.store.run.search_file import read_search
+from diptych.engine.tasks import report_of, summarise_run
 
 log = logging.getLogger("diptych")
 
@@ -24,6 +26,6 @@ def run(asked: UserFlags) -> Run | BestEncoder:
     if search := dist.on_master(lambda: read_search(folder)):
         log.info(dist.on_master(lambda: write_search_report(folder, search)).headline)
         return summarise_search(folder, search)
-    log.info(dist.on_master(lambda: page.write_report(folder)).headline)
+    log.info(dist.on_master(lambda: write_report(folder, report_of(read_history(folder)))).headline)
     log.info(f"Wrote {folder / page.FILE_NAME}")
     return summarise_run(folder)

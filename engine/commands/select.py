@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from diptych import dist
 from diptych.configs.errors import UserError
@@ -14,8 +13,8 @@ from diptych.configs.settings import UserFlags
 from diptych.data.images import open_images
 from diptych.data.near_copies import find_near_copies, sketch
 from diptych.data.sources.source import Source
-from diptych.engine.evaluation.features import checked_run, store_features
-from diptych.engine.evaluation.splits import open_eval_path
+from diptych.data.targets import open_eval_path
+from diptych.engine.evaluation.features import store_features
 from diptych.engine.inference.building import load_frozen, open_weights
 from diptych.engine.labelling import label_list, spread
 from diptych.engine.results import Selection
@@ -46,21 +45,21 @@ def run(asked: UserFlags) -> Selection:
     pool, labelled = _open(asked.section(DataSettings), seed)
     if count > len(pool):
         raise UserError(f"There are only {len(pool):,} images without a label to choose from. Lower --count.")
-    network, predictor = load_frozen(UserFlags(seeing_whole_images(asked, weights)), weights, pool)
+    model = load_frozen(seeing_whole_images(asked, weights), weights, pool)
     folder = dist.on_master(lambda: writable_folder(tempfile.gettempdir()))
-    stored = [store_features(checked_run(predictor, network, side), folder) for side in (pool, *labelled)]
-    predictor.release(network)
+    stored = [store_features(model.features(side), folder) for side in (pool, *labelled)]
+    model.release()
     pool, *labelled = (side.subset(readable_n) for side, (_, readable_n) in zip((pool, *labelled), stored))
 
     rows = dist.on_master(lambda: _choose([features_nd for features_nd, _ in stored], pool, labelled, count, seed))
-    predictor.finish("select", {})
+    model.predictor.finish("select", {})
     if not rows:
         raise UserError("Every image without a label is a near-copy of a labelled one. Add other images.")
     if len(rows) < count:
         log.warning(f"Only {len(rows):,} images were chosen, since all others are unreadable or their near-copies.")
     chosen = pool.subset(rows)
     if out:
-        dist.on_master(lambda: label_list.write_list(out, chosen, predictor.pixel_format))
+        dist.on_master(lambda: label_list.write_list(out, chosen, model.predictor.pixel_format))
         log.info(f"Wrote {len(chosen):,} images to label to {out}. {label_list.sheet_path(out)} shows them.")
     return Selection([chosen.name(index) for index in range(len(chosen))], out, out and label_list.sheet_path(out))
 
@@ -88,8 +87,8 @@ def _at_most(source: Source, count: int, seed: int) -> Source:
 
 def _choose(features: list[np.ndarray], pool: Source, labelled: list[Source], count: int, seed: int) -> list[int]:
     """`features` are the pool's, then those of each of `labelled`."""
-    generator = torch.Generator().manual_seed(seed)
-    directions_nk = spread.main_directions(torch.from_numpy(np.concatenate(features)), generator)
+    rng = np.random.default_rng(seed)
+    directions_nk = spread.main_directions(np.concatenate(features), rng)
     sketches = [sketch(side.read(index, SKETCH_SIDE)) for side in labelled for index in range(len(side))]
 
     def is_no_copy(row: int) -> bool:
@@ -99,4 +98,4 @@ def _choose(features: list[np.ndarray], pool: Source, labelled: list[Source], co
         sketches.append(own)
         return True
 
-    return spread.choose(directions_nk[: len(pool)], directions_nk[len(pool) :], count, generator, is_no_copy)
+    return spread.choose(directions_nk[: len(pool)], directions_nk[len(pool) :], count, rng, is_no_copy)

@@ -1,1 +1,1 @@
-"""Running a frozen model over images, and scoring its features."""
+"""How a model is judged: one split, one probe, one score with its interval, and one verdict."""

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.engine.evaluation.scores import nearest
-from diptych.engine.evaluation.splits import stratified_sample
+from diptych.engine.evaluation.neighbours import nearest
+from diptych.engine.evaluation.sampling import stratified_sample
 
 TEMPERATURES = torch.logspace(-3, 1.5, 91).tolist()
 MOST_FOR_CALIBRATING = 5000  # images

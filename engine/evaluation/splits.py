@@ -1,25 +1,41 @@
-"""Which labelled images are learned from and which are scored."""
+"""The one split: which images are learned from, and which are scored. No patient, part or scene is on both sides."""
 
 import dataclasses
 import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Values, fill
-from diptych.data.images import open_images
+from diptych.data.groups import find_groups
+from diptych.data.skipped import printable
 from diptych.data.sources.source import Source, Splits
+from diptych.data.targets import TooFewLabels
+from diptych.engine.evaluation.sampling import FOLDS, fold_masks, hold_out, place_in_class
 
 log = logging.getLogger("diptych")
 
-SPLIT_SEED = 0  # not --seed: runs that differ in their sample of labels must be scored on the same images
-FEWEST_TO_HOLD_OUT = 250  # labelled images; a fifth of fewer gives a score that is uncertain by over 10 points
-FOLDS = 5
+FEWEST_TO_HOLD_OUT = 250  # groups; a fifth of fewer gives a score that is uncertain by over 10 points
+MOST_TO_CROSS_VALIDATE = 2000  # images, by default, since each fold is trained anew
+FEWEST_SCORED_GROUPS = 2  # one says nothing of how the score varies
 
 
-class TooFewLabels(UserError):
-    """The data cannot give both a training side and a held-out side."""
+@dataclass(frozen=True)
+class ScoringSplit(Splits):
+    """Each side's `groups` has a number for every image. The score comes from `val`, or else from the `folds`."""
+
+    folds: list[np.ndarray] = field(default_factory=list)  # masks of the training images that each one scores
+    notes: list[str] = field(default_factory=list)  # the groups that were found, and what followed from them
+    no_score: str = ""  # with neither `val` nor `folds`: why no honest score exists
+
+    def held_out(self) -> Source:
+        """For a command that gives nothing but a score."""
+        if self.val is None:
+            raise TooFewLabels(self.no_score)
+        return self.val
 
 
 def data_settings(flags: Values) -> DataSettings:
@@ -27,183 +43,117 @@ def data_settings(flags: Values) -> DataSettings:
     return fill(DataSettings, {"folds": 0, **flags} if "val_fraction" in flags else flags)
 
 
-def open_labelled(data: DataSettings, seed: int, may_cross_validate: bool = False) -> Splits:
-    """The two sides that knn, linear and finetune work on. For cross-validation there is no `val`. Collective."""
-    if not data.data_path:
-        raise UserError("This command needs labelled images. Name them with --data_path.")
-    splits = open_images(data)
-    return labelled_splits(
-        splits,
-        seed=seed,
-        val_fraction=data.val_fraction,
-        labels_per_class=data.labels_per_class,
-        held_out=open_eval_path(data),
-        folds=data.folds if may_cross_validate else 0,
-    )
+def groups_of(source: Source) -> np.ndarray:
+    """Of a side of a split."""
+    assert source.groups is not None
+    return source.groups
 
 
-def held_out_side(splits: Splits) -> Source:
-    """The side that `labelled_splits` makes, unless it may cross-validate."""
-    if splits.val is None:
-        raise ValueError("these splits did not come from labelled_splits")
-    return splits.val
+def with_groups(sources: list[Source], data: DataSettings) -> tuple[list[Source], list[str]]:
+    """The sources with their groups numbered alike, and sentences on what was found. Collective."""
+    found = find_groups(sources, data)
+    return [dataclasses.replace(source, groups=numbers) for source, numbers in zip(sources, found.numbers)], found.found
 
 
-def open_eval_path(data: DataSettings) -> Splits | None:
-    if not data.eval_path:
-        return None
-    splits = open_images(data, [data.eval_path])
-    if not splits.all.classes:
-        raise UserError(
-            f"--eval_path {data.eval_path} has no labels. Give class folders, or a CSV file with a label column."
-        )
-    return splits
+def split_for_scoring(
+    labelled: Splits, data: DataSettings, seed: int, may_cross_validate: bool = False, learned: Collection[str] = ()
+) -> ScoringSplit:
+    """`labelled` comes from `data/targets.py`. Only --labels_per_class follows the seed. Collective.
 
-
-def labelled_splits(
-    splits: Splits,
-    *,
-    seed: int,
-    val_fraction: float = 0.2,
-    labels_per_class: int | None = None,
-    held_out: Splits | None = None,
-    folds: int | None = 0,
-) -> Splits:
-    """The labelled images as a training side and a held-out side, which depends on the data alone.
-
-    `held_out` (from --eval_path) takes the place of val/: its own val/ if it has one, else all of it. Where `folds`,
-    the flag, asks for cross-validation, there is no held-out side.
+    `learned` has the names of the images that a resumed run has trained on so far, which are never scored.
     """
-    train, val = _labelled(splits.train), None if splits.val is None else _labelled(splits.val)
-    if not len(train) and val is not None:  # the only labels are in val/, so that is what gets divided
-        train, val = val, None
-    if len(np.unique(train.labels)) < 2:
-        raise TooFewLabels(
-            "Scoring needs labelled images of at least two classes. Put the images in one folder for each class, "
-            "or list them in a CSV file with a label column."
+    given = {name: side for name in ("train", "val", "test") if (side := getattr(labelled, name))}
+    grouped, notes = with_groups(list(given.values()), data)
+    sides = dict(zip(given, grouped))
+    train, val, test = sides["train"], sides.get("val"), sides.get("test")
+    if test:
+        test = _without_groups_of(test, [train, *filter(None, [val])], "test images", notes)
+    if val:
+        val = _without_groups_of(val, [train], "held-out images", notes)
+    if val and (unseen := [train.classes[label] for label in np.setdiff1d(val.labels, train.labels)]):
+        notes.append(f"{len(unseen)} held-out classes have no training image and count as errors: {unseen[:5]}")
+
+    cross_validates = val is None and may_cross_validate and _wants_folds(train, data.folds)
+    if val is None and not cross_validates:
+        train, val = _hold_some_out(train, data.val_fraction, learned, notes)
+    if data.labels_per_class:
+        train = train.subset(
+            np.flatnonzero(place_in_class(train.labels, seed, _among(train, learned)) < data.labels_per_class)
         )
-    if held_out is not None:
-        train, val = _match_classes(train, _labelled(held_out.all if held_out.val is None else held_out.val))
-    elif val is None or not len(val):
-        cross_validates = len(train) < FEWEST_TO_HOLD_OUT if folds is None else folds > 0
-        train, val = (train, None) if cross_validates else _split(train, val_fraction)
-    elif train.groups is not None and val.groups is not None and len(np.intersect1d(train.groups, val.groups)):
-        log.warning("Some groups have images in both train and val, which flatters the scores.")
-    if unseen := val and [train.classes[label] for label in np.setdiff1d(val.labels, train.labels)]:
-        log.warning(f"{len(unseen)} held-out classes have no training image and count as errors: {unseen[:5]}")
-    if labels_per_class:
-        train = train.subset(np.flatnonzero(_place_in_class(train.labels, seed) < labels_per_class))
-        log.info(f"Keeping at most {labels_per_class} labels a class, chosen by seed {seed}: {len(train)} images.")
-    if val is None:
-        _announce_folds(train, folds or FOLDS)
-    return dataclasses.replace(splits, train=train, val=val)
+        notes.append(
+            f"Keeping at most {data.labels_per_class} labels a class, chosen by seed {seed}: {len(train)} images."
+        )
+    folds = _make_folds(train, data.folds or FOLDS, notes) if cross_validates else []
+    for note in notes:
+        log.info(printable(note))
+    no_score = "" if val or folds else _explain_no_score(train)
+    return ScoringSplit(train, val, labelled.all, labelled.unsupported, test, folds, notes, no_score)
 
 
-def _announce_folds(source: Source, count: int) -> None:
-    if count < 2:
+def _without_groups_of(scored: Source, seen: list[Source], what: str, notes: list[str]) -> Source | None:
+    is_seen = np.isin(groups_of(scored), np.concatenate([groups_of(side) for side in seen]))
+    if not is_seen.any():
+        return scored if _count_groups(scored) >= FEWEST_SCORED_GROUPS else None
+    notes.append(
+        f"{is_seen.sum():,} of the {len(scored):,} {what} are not scored, since the same picture, patient or part is "
+        f"among those that are learned from. One is {scored.name(int(is_seen.argmax()))}."
+    )
+    rest = scored.subset(np.flatnonzero(~is_seen))
+    return rest if _count_groups(rest) >= FEWEST_SCORED_GROUPS else None
+
+
+def _wants_folds(source: Source, asked: int | None) -> bool:
+    if asked == 1:
         raise UserError("--folds 1 leaves nothing to learn from. Give 2 or more, or 0 to hold images out.")
-    if len(folds := fold_masks(source.labels, source.groups, count)) < 2:
-        raise _nothing_to_hold_out(source)
-    log.info(
-        f"All {len(source)} labelled images are learned from, and the score is cross-validated in {len(folds)} folds"
-        f"{'' if source.groups is None else ' that keep each group whole'}. --folds 0 holds some out instead."
-    )
+    if asked is not None:
+        return asked > 0
+    return _count_groups(source) < FEWEST_TO_HOLD_OUT and len(source) <= MOST_TO_CROSS_VALIDATE
 
 
-def fold_masks(labels: np.ndarray, groups: np.ndarray | None, count: int = FOLDS) -> list[np.ndarray]:
-    """The images that each of up to `count` folds scores. Classes are spread evenly, and no group is divided.
-
-    It is empty if every image is the only one of its class, or all are in one group.
-    """
-    fold_n = np.empty(len(labels), np.int64)
-    if groups is None:
-        fold_n[np.lexsort((_place_in_class(labels, SPLIT_SEED), labels))] = np.arange(len(labels)) % count
-    else:
-        taken_fc = np.zeros((count, labels.max() + 1))
-        for images in sorted(_members(groups), key=len, reverse=True):
-            counts_c = np.bincount(labels[images], minlength=taken_fc.shape[1])
-            fold = np.lexsort((taken_fc.sum(1), taken_fc @ counts_c))[0]  # the one with least of these classes
-            fold_n[images] = fold
-            taken_fc[fold] += counts_c
-    masks = [fold_n == fold for fold in np.unique(fold_n)]
-    return masks if any(np.isin(labels[mask], labels[~mask]).any() for mask in masks) else []
-
-
-def _members(groups: np.ndarray) -> list[np.ndarray]:
-    order = np.argsort(groups, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-
-
-def hold_out(labels: np.ndarray, groups: np.ndarray | None, fraction: float) -> np.ndarray:
-    """A mask of about `fraction` of each class. Every class keeps a training image, and no group is divided."""
-    totals = np.bincount(labels)
-    if groups is None:
-        wanted = np.minimum(np.maximum(np.round(totals * fraction), 1), totals - 1)
-        return _place_in_class(labels, SPLIT_SEED) < wanted[labels]
-    members = _members(groups)
-    held, taken, spare = np.zeros(len(labels), dtype=bool), np.zeros_like(totals), None
-    for group in np.random.default_rng(SPLIT_SEED).permutation(len(members)):
-        images = members[group]
-        present, counts = np.unique(labels[images], return_counts=True)
-        if (taken[present] + counts >= totals[present]).any():
-            continue
-        before = taken[present] / totals[present] - fraction
-        if np.square(before + counts / totals[present]).sum() < np.square(before).sum():
-            held[images] = True
-            taken[present] += counts
-        elif spare is None or len(images) < len(spare):
-            spare = images
-    if not held.any() and spare is not None:  # every group overshoots the fraction
-        held[spare] = True
-    return held
-
-
-def stratified_sample(labels: np.ndarray, count: int) -> np.ndarray:
-    """Sorted indices of `count` images, with the classes in proportion and each present if there is room."""
-    place = _place_in_class(labels, SPLIT_SEED) / np.bincount(labels)[labels]
-    return np.sort(np.argsort(place, kind="stable")[:count])
-
-
-def _place_in_class(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Each image's position in a shuffle of its class. So a small sample is part of every larger one."""
-    order = np.lexsort((np.random.default_rng(seed).permutation(len(labels)), labels))
-    place = np.empty(len(labels), dtype=np.int64)
-    place[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return place
-
-
-def _labelled(source: Source) -> Source:
-    return source if (source.labels >= 0).all() else source.subset(np.flatnonzero(source.labels >= 0))
-
-
-def _split(source: Source, fraction: float) -> tuple[Source, Source]:
-    held = hold_out(source.labels, source.groups, fraction)
-    if not held.any():
-        raise _nothing_to_hold_out(source)
-    grouped = "" if source.groups is None else ", keeping each group on one side"
-    log.info(
-        f"Holding out {held.sum()} of {len(source)} labelled images for scoring, "
-        f"stratified by class{grouped}. The split is seeded, and the same for every --seed."
-    )
+def _hold_some_out(
+    source: Source, fraction: float, learned: Collection[str], notes: list[str]
+) -> tuple[Source, Source | None]:
+    groups_n = groups_of(source)
+    enough = min(FEWEST_SCORED_GROUPS / _count_groups(source), 0.5)
+    held = hold_out(source.labels, groups_n, max(fraction, enough))
+    if (held & (is_learned := _among(source, learned))).any():  # a resumed run, whose groups or images have changed
+        by_image = hold_out(source.labels, np.arange(len(source)), fraction)
+        held = held & ~is_learned if (by_image & is_learned).any() else by_image
+        train, val = source.subset(np.flatnonzero(~held)), source.subset(np.flatnonzero(held))
+        return train, _without_groups_of(val, [train], "held-out images", notes)
+    if len(np.unique(groups_n[held])) < FEWEST_SCORED_GROUPS:
+        return source, None
+    notes.append(f"Holding out {held.sum():,} of {len(source):,} images for scoring, the same for every --seed.")
     return source.subset(np.flatnonzero(~held)), source.subset(np.flatnonzero(held))
 
 
-def _nothing_to_hold_out(source: Source) -> TooFewLabels:
-    unit = "image" if source.groups is None else "group"
-    return TooFewLabels(
-        f"No {unit} can be held out for scoring without leaving a class empty. Label more {unit}s, "
-        "or give train/ and val/ folders."
+def _make_folds(source: Source, count: int, notes: list[str]) -> list[np.ndarray]:
+    """None at all if most images are of a class that their fold's training images would lack."""
+    folds = fold_masks(source.labels, groups_of(source), count)
+    learnable = sum(np.isin(source.labels[scored], source.labels[~scored]).sum() for scored in folds)
+    if 2 * learnable <= len(source):
+        return []
+    notes.append(
+        f"All {len(source):,} labelled images are learned from, and the score is cross-validated in {len(folds)} "
+        "folds. --folds 0 holds some out instead."
+    )
+    return folds
+
+
+def _explain_no_score(source: Source) -> str:
+    groups = _count_groups(source)
+    if groups == len(source):
+        return f"No honest score exists: of {groups:,} labelled images, too few can be held out. Label more images."
+    return (
+        f"No honest score exists: the {len(source):,} labelled images form {groups:,} group{'s' * (groups > 1)}, and "
+        "too few of those can be held out. Label other patients, parts or scenes. If these are no groups, give "
+        "--group_column none."
     )
 
 
-def _match_classes(train: Source, val: Source) -> tuple[Source, Source]:
-    """Number the classes of two data sets alike, by name."""
-    if not set(train.classes) & set(val.classes):
-        raise UserError(
-            f"--eval_path has classes {val.classes[:5]} and --data_path has {train.classes[:5]}, with none in common. "
-            "Classes are matched by name."
-        )
-    classes = list(dict.fromkeys([*train.classes, *val.classes]))
-    number = {name: label for label, name in enumerate(classes)}
-    labels = np.array([number[name] for name in val.classes])[val.labels]
-    return dataclasses.replace(train, classes=classes), dataclasses.replace(val, classes=classes, labels=labels)
+def _among(source: Source, names: Collection[str]) -> np.ndarray:
+    return np.array([source.name(index) in names for index in range(len(source))] if names else [False] * len(source))
+
+
+def _count_groups(source: Source) -> int:
+    return len(np.unique(groups_of(source)))

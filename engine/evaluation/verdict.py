@@ -1,4 +1,4 @@
-"""What all verdicts share: their form, and what a paired difference in accuracy allows one to say."""
+"""The one verdict: their form, and what a paired difference in accuracy allows one to say."""
 
 import math
 from dataclasses import dataclass, field

@@ -1,35 +1,52 @@
 """What an export target is given, and what it must offer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from diptych.engine.inference.heads import FeatureHead, Head
+from diptych.engine.inference.predictor import Results
 from diptych.models.backbones.description import Description, describe
 
 METADATA_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Model:
+class Exportable:
+    """A model as the exports take it: a plain network, with its preprocessing spelled out."""
+
     name: str
     encoder: nn.Module  # plain, in evaluation mode
-    head: nn.Linear | None
-    classes: list[str]
+    head: Head | None
     stem: str
     channels: int
     size: tuple[int, int]
     mean: list[float]
     std: list[float]
-    pixel_range: tuple[float, float] | None
+    pixel_range: tuple[float, ...] | None
     method: str | None
     features: str = "last"  # only ONNX can hold "layers"; the other formats hold the backbone
     resize: str = "crop"
     crop_share: float = 1.0
-    decoder: nn.Module | None = None  # a segmenter's, in the place of `head`
-    mask_values: list[int] | None = None  # of its classes, unless they are colours
     with_preprocessing: bool = False
+
+    @property
+    def classes(self) -> list[str]:
+        return self.head.classes if self.head is not None else []
+
+    @property
+    def linear(self) -> nn.Linear | None:
+        """The head, for the libraries that hold no other kind."""
+        return self.head.as_linear() if isinstance(self.head, FeatureHead) else None
+
+    @property
+    def range_ends(self) -> tuple[list[float], list[float]]:
+        """The values of a deep image that become 0, and 1: one for all bands, or one for each."""
+        assert self.pixel_range
+        return list(self.pixel_range[::2]), list(self.pixel_range[1::2])
 
     @property
     def description(self) -> Description:
@@ -50,7 +67,7 @@ class Model:
         return {"input_size": list(self.size), "mean": self.mean, "std": self.std, **reading, "classes": self.classes}
 
     def preprocessing(self) -> str:
-        scale = "" if self.pixel_range is None else " (deeper than 8 bits: from {:g} to {:g})".format(*self.pixel_range)
+        scale = "" if self.pixel_range is None else " (deeper than 8 bits: from {} to {})".format(*self.range_ends)
         return (
             f"{self.channels} x {self.size[0]} x {self.size[1]} by {self.resize}{', RGB' * (self.channels == 3)}, "
             f"scaled to 0-1{scale}, "
@@ -60,21 +77,21 @@ class Model:
 
 class Target(Protocol):
     FOLDER_FILES: tuple[str, ...]  # what it writes into a folder; none if it writes one file
-    KEEPS_HEAD: bool  # a classifier's
+    KEEPS_HEAD: str  # "any", "linear" or "none"
     JOINS_FEATURES: bool  # whether it can give more than the last layer's
 
     def is_own(self, path: Path) -> bool:
         """Whether this is an earlier export."""
 
-    def obstacle(self, model: Model) -> str | None:
+    def obstacle(self, model: Exportable) -> str | None:
         """Why this target cannot hold the model, if it cannot."""
 
-    def write(self, model: Model, path: Path) -> None: ...
+    def write(self, model: Exportable, path: Path) -> None: ...
 
-    def outputs(self, model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
-        """Features, then logits if there is a head, computed from the written file as its user would."""
+    def open_written(self, model: Exportable, path: Path) -> Callable[[Tensor], Results]:
+        """The written file, opened as its user would. It gives `features`, and the outputs of a head that it keeps."""
 
-    def usage(self, model: Model, path: Path) -> str:
+    def usage(self, model: Exportable, path: Path) -> str:
         """The lines that load it."""
 
 

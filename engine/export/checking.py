@@ -1,7 +1,7 @@
-"""Before an export is kept, it must give what Diptych gives: from numbers, and from image files."""
+"""Before an export is kept, it must give what `predict` computes: from numbers, and from image files."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,67 +10,122 @@ from torch import Tensor
 
 from diptych.data.outputs import write_bands
 from diptych.data.views.resizing import squash
-from diptych.engine.export.base import Model, Target
+from diptych.engine.export.base import Exportable, Target
 from diptych.engine.export.printed import python_lines, reading_lines
-from diptych.engine.inference.encoder import Encoder
+from diptych.engine.inference import tiles
+from diptych.engine.inference.heads import FeatureHead, PixelHead
+from diptych.engine.inference.model import Model
+from diptych.engine.inference.predictor import Results
 
 TOLERANCE = 1e-3  # rounding gives about 1e-6, folded GroupNorm about 1e-4, a misplaced layer about 1
 # `crop` works on bytes, with OpenCV's filter, and colours become grey bytes. No export rounds in just the same way.
 BYTES_TOLERANCE = 0.1
-SHAPES = ((1.0, 1.0), (1.3, 2.9), (2.1, 0.7))  # of the files, in input sizes
+# Some models magnify rounding. So the tolerance grows by what this much noise in the pixels does to our own outputs.
+NOISE, BYTES_NOISE = 1e-4, 3 / 255
+MASK_TOLERANCE = 0.02  # of the pixels, which may lie where two classes are as likely
+SHAPES = ((1.0, 1.0), (1.3, 2.9), (2.1, 0.7))  # of the files, in input sizes or in windows
 
 
-def error_from_numbers(target: Target, model: Model, path: Path, trained: Encoder) -> float:
-    """It is 0 for a graph that takes no normalised images."""
-    if model.with_preprocessing:
-        return 0.0
-    images_bchw = torch.randn(3, model.channels, *model.size, generator=torch.Generator().manual_seed(0))
-    return _largest_error(target.outputs(model, path, images_bchw), _expected(target, model, trained, images_bchw))
+class Agreement(NamedTuple):
+    error: float  # relative, of the output that differs most
+    is_close: bool
 
 
-def error_from_files(target: Target, model: Model, path: Path, trained: Encoder) -> float:
-    """Ours reads each file as `predict` does. The export gets it from the lines that are printed for its user."""
-    files = _write_files(model, path.parent)
+def check_export(target: Target, exported: Exportable, path: Path, model: Model) -> tuple[Agreement, Agreement]:
+    """On numbers, and on files. Ours reads each file as `predict` does, and the export by the lines printed for it."""
+    run = target.open_written(exported, path)
     printed: dict[str, Any] = {}
-    exec(reading_lines(model) if model.with_preprocessing else python_lines(model), printed)
-    if model.with_preprocessing:
-        each = [target.outputs(model, path, torch.tensor(printed["read"](file)))[:2] for file in files]
-        found = [torch.cat(parts) for parts in list(zip(*each))[: 2 if model.head else 1]]
+    exec(reading_lines(exported) if exported.with_preprocessing else python_lines(exported), printed)
+    prepare = printed["read" if exported.with_preprocessing else "preprocess"]
+    rounds_to_bytes = exported.resize == "crop" or exported.channels == 1
+    limits = (BYTES_TOLERANCE, BYTES_NOISE) if rounds_to_bytes else (TOLERANCE, NOISE)
+    in_tiles = isinstance(model.head, PixelHead) and exported.with_preprocessing
+
+    agreements = []
+    for file in _write_files(exported, path.parent):
+        found, image_hwc = run(torch.tensor(prepare(file))), model.read(file)
+        agreements.append(_compare(found, model, _prepared(model, image_hwc, in_tiles), *limits))
+        if in_tiles:
+            agreements.append(_compare_masks(found["mask"], model, image_hwc))
+    on_files = Agreement(max(error for error, _ in agreements), all(is_close for _, is_close in agreements))
+    if exported.with_preprocessing:  # such a graph takes no normalised images
+        return on_files, on_files
+    images_bhwc = torch.rand(3, *exported.size, exported.channels, generator=torch.Generator().manual_seed(0))
+    return _compare(
+        run(model.predictor.normalized(images_bhwc).contiguous()), model, images_bhwc, TOLERANCE, NOISE
+    ), on_files
+
+
+def _prepared(model: Model, image_hwc: np.ndarray, in_tiles: bool) -> Tensor:
+    """The batch that one image becomes, in 0-1."""
+    if in_tiles and isinstance(model.head, PixelHead):
+        parts = [tile.pixels_hwc for tile in tiles.cut_into_tiles(image_hwc, model.head.window, model.predictor.size)]
     else:
-        found = target.outputs(model, path, torch.tensor(np.concatenate([printed["preprocess"](f) for f in files])))
-    return _largest_error(found, _expected(target, model, trained, torch.stack([*map(trained.preprocess, files)])))
+        parts = list(model.predictor.transform([image_hwc])[0])
+    return torch.tensor(np.stack([part / np.float32(255 if part.dtype == np.uint8 else 1) for part in parts]))
 
 
-def tolerance_for_files(model: Model) -> float:
-    return BYTES_TOLERANCE if model.resize == "crop" or model.channels == 1 else TOLERANCE
+def _outputs(model: Model, images_bhwc: Tensor) -> Results:
+    if isinstance(model.head, PixelHead):
+        return {"logits": model.predictor.forward(model.head.network(model.encoder), images_bhwc)}
+    features_bd = model.predictor.forward(model.encoder, images_bhwc)
+    return {"features": features_bd} | (model.head(features_bd) if isinstance(model.head, FeatureHead) else {})
 
 
-def _expected(target: Target, model: Model, trained: Encoder, images_bchw: Tensor) -> list[Tensor]:
-    result = trained(images_bchw)
-    return [result, model.head(result)] if model.head is not None and target.KEEPS_HEAD else [result]
+def _compare(found: Results, model: Model, images_bhwc: Tensor, tolerance: float, noise: float) -> Agreement:
+    expected = _outputs(model, images_bhwc)
+    noise_bhwc = noise * torch.randn(images_bhwc.shape, generator=torch.Generator().manual_seed(1))
+    disturbed = [_outputs(model, images_bhwc + change) for change in (noise_bhwc, noise)]
+    derived = model.head.derived_outputs if isinstance(model.head, FeatureHead) else ()
+    errors = {name: _relative_error(found[name], expected[name]) for name in expected if name not in derived}
+    allowed = {
+        name: tolerance + sum(_relative_error(other[name], expected[name]) for other in disturbed) for name in errors
+    }
+    return Agreement(max(errors.values()), all(errors[name] <= allowed[name] for name in errors))
 
 
-def _write_files(model: Model, folder: Path) -> list[Path]:
-    """Soft blotches in several shapes. Where the model reads colour or grey, one of the files is grey."""
+def _compare_masks(found_hw: Tensor, model: Model, image_hwc: np.ndarray) -> Agreement:
+    assert isinstance(model.head, PixelHead)
+    classes_hw = model.head.infer(model.encoder, model.predictor, image_hwc)["classes"].long()
+    if found_hw.shape != classes_hw.shape:
+        return Agreement(float("inf"), False)
+    share = float((found_hw != torch.tensor(model.head.values)[classes_hw]).float().mean())
+    return Agreement(share, share <= MASK_TOLERANCE)
+
+
+def _write_files(model: Exportable, folder: Path) -> list[Path]:
+    """Soft blotches in several shapes, of which a segmenter sees some in tiles. Where the model allows, one is grey.
+
+    A model with a range gets deep files, but for the first.
+    """
     rng = np.random.default_rng(0)
+    is_plain = model.channels in (1, 3)
+    unit = model.head.window if isinstance(model.head, PixelHead) else model.size
     files = []
     for number, shape in enumerate(SHAPES):
-        height, width = (round(share * side) for share, side in zip(shape, model.size))
-        is_plain = model.channels in (1, 3)
-        pixels_hwc = squash(
-            rng.integers(256, size=(7, 7, 3 if is_plain else model.channels), dtype=np.uint8), (height, width)
+        height, width = (round(share * side) for share, side in zip(shape, unit))
+        blotches_hwc = rng.integers(256, size=(7, 7, 3 if is_plain else model.channels), dtype=np.uint8)
+        pixels_hwc = squash(blotches_hwc, (height, width))
+        if is_plain and number == 1 and len(model.pixel_range or ()) <= 2:
+            pixels_hwc = pixels_hwc[..., :1]
+        if model.pixel_range and number:
+            pixels_hwc = _deepened(pixels_hwc, *map(np.array, model.range_ends))
+        is_png = is_plain and (
+            pixels_hwc.dtype == np.uint8 or (pixels_hwc.dtype == np.uint16 and pixels_hwc.shape[2] == 1)
         )
-        files.append(folder / f"{number}.{'png' if is_plain else 'tif'}")
+        files.append(folder / f".check-{number}.{'png' if is_png else 'tif'}")
         with files[-1].open("wb") as file:
-            if is_plain:
-                Image.fromarray(pixels_hwc if number != 1 else pixels_hwc[..., 0]).save(file, "PNG")
+            if is_png:
+                Image.fromarray(pixels_hwc[..., 0] if pixels_hwc.shape[2] == 1 else pixels_hwc).save(file, "PNG")
             else:
                 write_bands(file, pixels_hwc)
     return files
 
 
-def _largest_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    return max(_relative_error(*pair) for pair in zip(found, expected, strict=True))
+def _deepened(pixels_hwc: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Spread over the range: in 16 bits where that suits it, and otherwise in floats."""
+    suits_16_bits = low.min() >= 0 and high.max() < 2**16 and (high - low).min() >= 255
+    return (low + pixels_hwc / 255 * (high - low)).astype(np.uint16 if suits_16_bits else np.float32)
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

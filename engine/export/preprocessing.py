@@ -9,43 +9,57 @@ from torch import Tensor, nn
 
 from diptych.data.views.params import LUMA
 from diptych.data.views.resizing import BLURRING_RATIO, HALVING_RATIO
-from diptych.engine.export.base import Model
+from diptych.engine.export.base import Exportable
 
 MOST_HALVINGS = 12
 
 
 class Preprocessing(nn.Module):
-    """From uint8 (H, W, C) to a normalised batch of one. Grey, colour and transparency are read as a file's are."""
+    """From (H, W, C) to a normalised batch of one. Grey, colour and transparency are read as a file's are.
 
+    The image is uint8. For a model with a range it is float32, with the file's own values and NaN for no data.
+    """
+
+    low: Tensor
+    high: Tensor
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Exportable) -> None:
         super().__init__()
         self.size = model.size
         self.channels = model.channels
         self.resize = model.resize
         self.crop_share = model.crop_share
+        self.is_deep = model.pixel_range is not None
+        for name, values in zip(("low", "high"), model.range_ends if self.is_deep else ([0.0], [255.0])):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
         self.register_buffer("mean", torch.tensor(model.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(model.std).view(-1, 1, 1))
 
     def forward(self, image_hwc: Tensor) -> Tensor:
+        if self.is_deep:
+            image_hwc = torch.where(image_hwc.isnan(), self.low, image_hwc)
+            image_hwc = 255 * ((image_hwc - self.low) / (self.high - self.low)).clamp(0, 1)
         image_chw = self._bands(image_hwc.permute(2, 0, 1)) if self.channels in (1, 3) else image_hwc.permute(2, 0, 1)
         rows, columns = (torch.arange(side, dtype=torch.float64) for side in image_hwc.shape[:2])
         rows_oh, columns_ow = (self._cropping if self.resize == "crop" else self._fitting)(rows, columns)
         resized_chw = rows_oh.float() @ image_chw.float() @ columns_ow.float().T
         if self.resize == "crop":  # which works on bytes
-            resized_chw = resized_chw.round()
+            resized_chw = self._rounded(resized_chw)
         return ((resized_chw / 255 - self.mean) / self.std)[None]
 
     def _bands(self, image_chw: Tensor) -> Tensor:
         last = torch.arange(image_chw.shape[0]).max()
         colour_3hw = image_chw.index_select(0, torch.arange(3) * (last >= 2)).float()
         alpha_1hw = torch.where((last == 1) | (last == 3), image_chw.index_select(0, last[None]).float() / 255, 1.0)
-        colour_3hw = (colour_3hw * alpha_1hw + 255 * (1 - alpha_1hw)).round()
+        colour_3hw = self._rounded(colour_3hw * alpha_1hw + 255 * (1 - alpha_1hw))
         if self.channels == 3:
             return colour_3hw
-        return (colour_3hw * torch.tensor(LUMA).view(3, 1, 1)).sum(0, keepdim=True).round()
+        return self._rounded((colour_3hw * torch.tensor(LUMA).view(3, 1, 1)).sum(0, keepdim=True))
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        return values if self.is_deep else values.round()
 
     def _fitting(self, *pixels: Tensor) -> list[Tensor]:
         """`squash` and `pad`. `pixels` number the image's rows, and its columns."""

@@ -4,18 +4,20 @@ import itertools
 import json
 import pickle
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diptych.engine.export.base import Model, holds_bytes
+from diptych.engine.export.base import Exportable, holds_bytes
+from diptych.engine.inference.predictor import Results
 from diptych.models.backbones.names import parse_name
 
 FOLDER_FILES: tuple[str, ...] = ()
 JOINS_FEATURES = False
-KEEPS_HEAD = False
+KEEPS_HEAD = "none"
 DEPTHS = {f"resnet{depth}": depth for depth in (18, 34, 50, 101, 152)}
 
 
@@ -23,7 +25,7 @@ def is_own(path: Path) -> bool:
     return holds_bytes(path, b"__author__\x94\x8c\x07Diptych")
 
 
-def obstacle(model: Model) -> str | None:
+def obstacle(model: Exportable) -> str | None:
     if model.architecture not in DEPTHS or parse_name(model.name).options:
         return f"it reads only {', '.join(DEPTHS)}"
     if model.stem != "standard" or model.channels != 3:
@@ -37,14 +39,18 @@ def _rename(key: str) -> str:
     return key.replace("downsample.0", "shortcut").replace("downsample.1", "shortcut.norm")
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: Exportable, path: Path) -> None:
     state = model.encoder.state_dict()
     arrays = {_rename(key): value.numpy() for key, value in state.items() if "num_batches_tracked" not in key}
     content = {"model": arrays, "__author__": "Diptych", "matching_heuristics": True, "diptych": model.notes()}
     path.write_bytes(pickle.dumps(content, protocol=4))
 
 
-def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
+def open_written(model: Exportable, path: Path) -> Callable[[Tensor], Results]:
+    return lambda images_bchw: {"features": _features(model, path, images_bchw)}
+
+
+def _features(model: Exportable, path: Path, images_bchw: Tensor) -> Tensor:
     """detectron2 is not on PyPI, so the file is run here by its names alone, as its ResNet would run it."""
     state = {key: torch.tensor(value) for key, value in pickle.loads(path.read_bytes())["model"].items()}
 
@@ -69,10 +75,10 @@ def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
             if f"{block}.shortcut.weight" in state:
                 x_bchw = conv_norm(x_bchw, f"{block}.shortcut", stride)
             x_bchw = (x_bchw + y_bchw).relu()
-    return [x_bchw.mean(dim=(2, 3))]
+    return x_bchw.mean(dim=(2, 3))
 
 
-def usage(model: Model, path: Path) -> str:
+def usage(model: Exportable, path: Path) -> str:
     depth = DEPTHS[model.architecture]
     note = "" if path.suffix == ".pkl" else "  # rename it first: detectron2 knows a pickle by the ending .pkl"
     return f"""MODEL:

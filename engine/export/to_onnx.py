@@ -1,9 +1,13 @@
-"""One ONNX file. Normalised `images` go in, or with --with_preprocessing one `image` as it was read."""
+"""An ONNX file. Normalised `images` go in, or with --with_preprocessing one `image` as it was read.
+
+From 1.5 GiB on, its weights lie in a second file beside it.
+"""
 
 import importlib.util
 import json
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,42 +15,54 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
-from diptych.engine.export.base import Model, holds_bytes
+from diptych.engine.export.base import Exportable, holds_bytes
+from diptych.engine.export.onnx_tiles import in_tiles
 from diptych.engine.export.preprocessing import Preprocessing
 from diptych.engine.export.printed import python_lines, reading_lines
-from diptych.engine.tasks.masks.network import MaskNetwork
+from diptych.engine.inference.heads import FeatureHead, PixelHead
+from diptych.engine.inference.predictor import Results
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.vit import for_one_size
 
 FOLDER_FILES: tuple[str, ...] = ()
 JOINS_FEATURES = True
-KEEPS_HEAD = True
+KEEPS_HEAD = "any"
 PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 FORMAT_VERSION = 1
 
 
 class _Graph(nn.Module):
+    """A segmenter's is that of one tile."""
+
     mask_values: Tensor
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Exportable) -> None:
         super().__init__()
         encoder = for_one_size(model.encoder, model.size)
-        self.network = MaskNetwork(encoder, model.decoder) if model.decoder else with_features(encoder, model.features)
-        self.head = model.head
+        head = self.head = model.head
+        self.network = head.network(encoder) if isinstance(head, PixelHead) else with_features(encoder, model.features)
         self.preprocessing = Preprocessing(model) if model.with_preprocessing else None
-        self.is_segmenter = model.decoder is not None
-        self.register_buffer("mask_values", torch.tensor(model.mask_values or range(len(model.classes))))
+        self.register_buffer("mask_values", torch.tensor(head.values if isinstance(head, PixelHead) else []))
 
     def forward(self, given: Tensor) -> tuple[Tensor, ...]:
-        """The outputs of `_output_names`."""
+        return tuple(self.named_outputs(given).values())
+
+    def named_outputs(self, given: Tensor) -> Results:
         result = self.network(self.preprocessing(given) if self.preprocessing else given)
-        if self.head is not None:
-            logits_bc = self.head(result)
-            return (result, logits_bc, logits_bc.softmax(1)) if self.preprocessing else (result, logits_bc)
-        if self.is_segmenter and self.preprocessing:
+        if isinstance(self.head, PixelHead):
+            if not self.preprocessing:
+                return {"logits": result}
             classes_hw = F.interpolate(result, given.shape[:2], mode="bilinear")[0].argmax(0)
-            return result, self.mask_values[classes_hw]
-        return (result,)
+            return {"logits": result, "mask": self.mask_values[classes_hw]}
+        if not isinstance(self.head, FeatureHead):
+            return {"features": result}
+        left_out = () if self.preprocessing else self.head.derived_outputs
+        return {"features": result} | {name: rows for name, rows in self.head(result).items() if name not in left_out}
+
+
+def weights_path(path: Path) -> Path:
+    """Where torch puts the weights of a large model."""
+    return path.with_name(f"{path.name}.data")
 
 
 def is_own(path: Path) -> bool:
@@ -54,37 +70,33 @@ def is_own(path: Path) -> bool:
     return all(holds_bytes(path, key) for key in (b"\n\x0bpixel_range\x12", b"\n\x0eformat_version\x12"))
 
 
-def obstacle(model: Model) -> str | None:
+def obstacle(model: Exportable) -> str | None:
     return None
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: Exportable, path: Path) -> None:
     if missing := [name for name in PACKAGES if importlib.util.find_spec(name) is None]:
         raise UserError(f"ONNX export needs {', '.join(missing)}. Install with: pip install {' '.join(PACKAGES)}")
-    free = {0: "batch"}
-    if (
-        hasattr(model.encoder, "layer1") and not model.decoder
-    ):  # a ResNet takes any size; many other networks fix it while being traced
-        free |= {2: "height", 3: "width"}
-    name, example = "images", torch.zeros(2, model.channels, *model.size)
-    if model.with_preprocessing:
-        free = {0: "height", 1: "width"} | ({2: "channels"} if model.channels in (1, 3) else {})
-        name, example = "image", torch.zeros(37, 53, 3 if 2 in free else model.channels, dtype=torch.uint8)
+    graph, (name, example, free) = _Graph(model).eval(), _input(model)
     for library in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(library).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Graph(model).eval(),
+                graph,
                 (example,),
                 input_names=[name],
-                output_names=_output_names(model),
+                output_names=list(graph.named_outputs(example)),
                 dynamic_shapes=(free,),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
         raise UserError(f"torch.onnx cannot convert {model.name}. Use --format timm or torchvision.") from error
     assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # stack traces, with the exporting machine's paths
+    if isinstance(model.head, PixelHead) and model.with_preprocessing:
+        program.model = in_tiles(program.model, model.head.window, model.size, len(model.classes))
     metadata = {
         "format_version": FORMAT_VERSION,
         "model": model.name,
@@ -92,33 +104,40 @@ def write(model: Model, path: Path) -> None:
         **model.notes(),
     }
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
-    for node in program.model.graph:
-        node.metadata_props.clear()  # stack traces, with the exporting machine's paths
     program.save(path, external_data=False)
 
 
-def _output_names(model: Model) -> list[str]:
-    if model.decoder:
-        return ["logits"] + ["mask"] * model.with_preprocessing
-    return ["features", "logits"] + ["probabilities"] * model.with_preprocessing if model.head else ["features"]
+def _input(model: Exportable) -> tuple[str, Tensor, dict[int, str]]:
+    """Its name, an example, and the axes that may have any length."""
+    if model.with_preprocessing:
+        takes_any_bands = model.channels in (1, 3) and len(model.pixel_range or ()) <= 2
+        dtype = torch.float32 if model.pixel_range else torch.uint8
+        example = torch.zeros(37, 53, 3 if takes_any_bands else model.channels, dtype=dtype)
+        return "image", example, {0: "height", 1: "width"} | ({2: "channels"} if takes_any_bands else {})
+    # A ResNet takes any size; many other networks fix it while being traced.
+    takes_any_size = hasattr(model.encoder, "layer1") and not isinstance(model.head, PixelHead)
+    free = {0: "batch"} | ({2: "height", 3: "width"} if takes_any_size else {})
+    return "images", torch.zeros(2, model.channels, *model.size), free
 
 
-def outputs(model: Model, path: Path, given: Tensor) -> list[Tensor]:
+def open_written(model: Exportable, path: Path) -> Callable[[Tensor], Results]:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return [torch.from_numpy(array) for array in session.run(None, {session.get_inputs()[0].name: given.numpy()})]
+    [given], names = session.get_inputs(), [output.name for output in session.get_outputs()]
+    return lambda tensor: dict(zip(names, map(torch.from_numpy, session.run(None, {given.name: tensor.numpy()}))))
 
 
-def usage(model: Model, path: Path) -> str:
+def usage(model: Exportable, path: Path) -> str:
+    name, example, _ = _input(model)
     if model.with_preprocessing:
-        name = "image"
         lines = [reading_lines(model), *[f"classes = {model.classes!r}"] * bool(model.classes)]
-        lines.append(f"image = numpy.zeros({(200, 300, model.channels)}, numpy.uint8)  # or read(path); any size")
+        dtype = example.numpy().dtype
+        lines.append(f"image = numpy.zeros({(200, 300, model.channels)}, numpy.{dtype})  # or read(path); any size")
     else:
-        name = "images"
         lines = [python_lines(model)]
         lines.append(f"images = numpy.zeros({(1, model.channels, *model.size)}, numpy.float32)  # or preprocess(path)")
+    with torch.no_grad():
+        outputs = _Graph(model).eval().named_outputs(example)
     opening = ["import numpy, onnxruntime", f"session = onnxruntime.InferenceSession({str(path)!r})"]
-    running = f"[{', '.join(_output_names(model))}] = session.run(None, {{{name!r}: {name}}})"
-    return "\n".join([*opening, *lines, running])
+    return "\n".join([*opening, *lines, f"[{', '.join(outputs)}] = session.run(None, {{{name!r}: {name}}})"])

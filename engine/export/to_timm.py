@@ -1,6 +1,7 @@
 """A folder in the Hugging Face Hub's layout, which `timm.create_model("local-dir:...")` opens."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import timm
 import torch
 from torch import Tensor
 
-from diptych.engine.export.base import Model, same_shapes
+from diptych.engine.export.base import Exportable, same_shapes
 from diptych.engine.export.printed import python_lines
+from diptych.engine.inference.predictor import Results
 from diptych.engine.store.weights.from_timm import RESIZE_OF_CROP_MODE, TIMM_FOLDER_VERSION
 from diptych.models.backbones.names import parse_name, without_options
 from diptych.models.backbones.options import timm_arguments
@@ -18,7 +20,7 @@ from diptych.models.backbones.vit import for_one_size
 
 FOLDER_FILES: tuple[str, ...] = ("config.json", "model.safetensors", "README.md")
 JOINS_FEATURES = False
-KEEPS_HEAD = True
+KEEPS_HEAD = "linear"
 
 
 def is_own(path: Path) -> bool:
@@ -26,7 +28,7 @@ def is_own(path: Path) -> bool:
     return "diptych" in config and "architecture" in config
 
 
-def obstacle(model: Model) -> str | None:
+def obstacle(model: Exportable) -> str | None:
     if not timm.is_model(model.architecture):
         return "it has no such architecture"
     if model.stem != "standard":
@@ -44,7 +46,7 @@ def obstacle(model: Model) -> str | None:
     )
 
 
-def _arguments(model: Model) -> dict[str, Any]:
+def _arguments(model: Exportable) -> dict[str, Any]:
     arguments = {"in_chans": model.channels} | timm_arguments(parse_name(model.name).options)
     if model.group_norm:
         arguments["norm_layer"] = "groupnorm"
@@ -53,14 +55,14 @@ def _arguments(model: Model) -> dict[str, Any]:
     return arguments
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: Exportable, path: Path) -> None:
     arguments = _arguments(model)
     network: Any = timm.create_model(model.architecture, num_classes=len(model.classes), **arguments)
-    network.load_state_dict(for_one_size(model.encoder, model.size).state_dict(), strict=model.head is None)
-    if model.head:  # a few models have two classifiers, or a convolution as one
+    network.load_state_dict(for_one_size(model.encoder, model.size).state_dict(), strict=model.linear is None)
+    if model.linear:  # a few models have two classifiers, or a convolution as one
         for classifier in _as_tuple(network.get_classifier()):
             classifier.load_state_dict(
-                {key: value.view_as(classifier.state_dict()[key]) for key, value in model.head.state_dict().items()}
+                {key: value.view_as(classifier.state_dict()[key]) for key, value in model.linear.state_dict().items()}
             )
     config = {
         "architecture": model.architecture,
@@ -97,9 +99,9 @@ def _as_tuple(layers: Any) -> tuple[Any, ...]:
     return layers if isinstance(layers, tuple) else (layers,)
 
 
-def _model_card(model: Model) -> str:
-    task = "image-classification" if model.head else "image-feature-extraction"
-    result = f"logits for the {len(model.classes)} classes in `config.json`" if model.head else "one vector an image"
+def _model_card(model: Exportable) -> str:
+    task = "image-classification" if model.linear else "image-feature-extraction"
+    result = f"logits for the {len(model.classes)} classes in `config.json`" if model.linear else "one vector an image"
     parameters = sum(parameter.numel() for parameter in model.encoder.parameters())
     return f"""---
 library_name: timm
@@ -120,15 +122,16 @@ Exported by Diptych{f" from a `{model.method}` run" if model.method else ""}.
 """
 
 
-def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
-    forms: list[dict[str, Any]] = [{"num_classes": 0}, {}] if model.head else [{}]
-    return [timm.create_model(f"local-dir:{path}", pretrained=True, **form).eval()(images_bchw) for form in forms]
+def open_written(model: Exportable, path: Path) -> Callable[[Tensor], Results]:
+    forms: dict[str, dict[str, Any]] = {"features": {"num_classes": 0}} | ({"logits": {}} if model.linear else {})
+    networks = {name: timm.create_model(f"local-dir:{path}", pretrained=True, **form) for name, form in forms.items()}
+    return lambda images_bchw: {name: network.eval()(images_bchw) for name, network in networks.items()}
 
 
-def usage(model: Model, path: Path) -> str:
-    return (
-        "import timm\n"
-        f"model = timm.create_model({f'local-dir:{path}'!r}, pretrained=True).eval()\n"
-        "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))  # only near ours\n"
-        + python_lines(model, as_tensor=True)
-    )
+def usage(model: Exportable, path: Path) -> str:
+    lines = ["import timm", f"model = timm.create_model({f'local-dir:{path}'!r}, pretrained=True).eval()"]
+    if model.resize != "pad":  # timm's transform would pad with the mean colour, and the model has learned on black
+        lines.append(
+            "transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))  # only near ours"
+        )
+    return "\n".join([*lines, python_lines(model, as_tensor=True)])

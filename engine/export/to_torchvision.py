@@ -1,5 +1,6 @@
 """A bare state dict that torchvision's model of the same name loads strictly."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from diptych.engine.export.base import Model, holds_bytes, same_shapes
+from diptych.engine.export.base import Exportable, holds_bytes, same_shapes
 from diptych.engine.export.printed import python_lines
+from diptych.engine.inference.predictor import Results
 
 FOLDER_FILES: tuple[str, ...] = ()
 JOINS_FEATURES = False
-KEEPS_HEAD = True
+KEEPS_HEAD = "linear"
 MARK = "exported by Diptych"
 
 
@@ -21,7 +23,7 @@ def is_own(path: Path) -> bool:
     return holds_bytes(path, MARK.encode())
 
 
-def obstacle(model: Model) -> str | None:
+def obstacle(model: Exportable) -> str | None:
     if model.architecture not in torchvision.models.list_models(torchvision.models):
         return "it has no such architecture"
     if model.stem != "standard" or model.channels != 3:
@@ -35,13 +37,13 @@ def obstacle(model: Model) -> str | None:
     return None
 
 
-def _options(model: Model) -> dict[str, Any]:
+def _options(model: Exportable) -> dict[str, Any]:
     if model.architecture in ("googlenet", "inception_v3"):
         return {"aux_logits": False, "init_weights": False}
     return {"image_size": model.size[0]} if model.architecture.startswith("vit_") else {}
 
 
-def _headless(model: Model) -> tuple[nn.Module, str]:
+def _headless(model: Exportable) -> tuple[nn.Module, str]:
     """torchvision's network with its last linear layer cut off, and that layer's name."""
     options = {"norm_layer": partial(nn.GroupNorm, 32)} if model.group_norm else _options(model)
     network = torchvision.models.get_model(model.architecture, **options)
@@ -50,33 +52,35 @@ def _headless(model: Model) -> tuple[nn.Module, str]:
     return network.eval(), head
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: Exportable, path: Path) -> None:
     network, head = _headless(model)
     network.load_state_dict(model.encoder.state_dict())
-    network.set_submodule(head, model.head or nn.Identity())
+    network.set_submodule(head, model.linear or nn.Identity())
     state: Any = network.state_dict()
     state._metadata[MARK] = model.notes()  # beside the layers' versions, where loading passes over it
     with path.open("wb") as file:
         torch.save(state, file)
 
 
-def outputs(model: Model, path: Path, images_bchw: Tensor) -> list[Tensor]:
+def open_written(model: Exportable, path: Path) -> Callable[[Tensor], Results]:
     network, head = _headless(model)
-    last = nn.Linear(model.head.in_features, len(model.classes)) if model.head else nn.Identity()
+    last = nn.Linear(model.linear.in_features, len(model.classes)) if model.linear else nn.Identity()
     network.set_submodule(head, last)
     network.load_state_dict(torch.load(path, weights_only=True))
-    results = [network(images_bchw)]
-    if model.head:
-        network.set_submodule(head, nn.Identity())
-        results.insert(0, network(images_bchw))
-    return results
+    network.set_submodule(head, nn.Identity())
+
+    def run(images_bchw: Tensor) -> Results:
+        features_bd = network(images_bchw)
+        return {"features": features_bd} | ({"logits": last(features_bd)} if model.linear else {})
+
+    return run
 
 
-def usage(model: Model, path: Path) -> str:
+def usage(model: Exportable, path: Path) -> str:
     options = ", ".join(f"{name}={value}" for name, value in _options(model).items())
     if model.group_norm:
         options = "norm_layer=lambda width: torch.nn.GroupNorm(32, width)"
-    last = f"Linear({model.head.in_features}, {len(model.classes)})" if model.head else "Identity()"
+    last = f"Linear({model.linear.in_features}, {len(model.classes)})" if model.linear else "Identity()"
     lines = [
         "import torch, torchvision",
         f"model = torchvision.models.{model.architecture}({options})",

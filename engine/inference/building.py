@@ -1,4 +1,4 @@
-"""From --init_weight to a frozen network, for every command that does not train."""
+"""From --init_weight to a frozen model, for every command that does not train."""
 
 import dataclasses
 import logging
@@ -10,13 +10,14 @@ from torch import nn
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import BackboneSettings, ComputeSettings, InputSettings
-from diptych.configs.settings import UserFlags, Values
+from diptych.configs.settings import Values, fill
 from diptych.data.sources.source import Source
+from diptych.engine.inference.model import Model
 from diptych.engine.inference.predictor import Predictor
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, resolve_backbone, resolve_inputs
 from diptych.engine.store.weights import Weights, apply_settings, load_backbone, read_weights, single_network
-from diptych.engine.store.weights.base import READING_SETTINGS, SETTINGS, Joined
+from diptych.engine.store.weights.base import READING_SETTINGS, SETTINGS, Joined, known_settings
 from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.joined import Adapter, JoinedEncoder, LayersAndLast, Standardize
@@ -24,6 +25,7 @@ from diptych.models.backbones.raw_pixels import RawPixels
 from diptych.models.backbones.vit import for_one_size
 from diptych.models.layers.standardizing import standardizing_convolutions
 from diptych.models.methods.base import Method
+from diptych.models.weights.folding import is_standardized
 from diptych.utils import hardware
 
 log = logging.getLogger("diptych")
@@ -126,28 +128,40 @@ def refuse_other_features(weights: Weights, flags: Values) -> None:
             )
 
 
-def to_predict_with(asked: UserFlags) -> UserFlags:
-    """An export computes in fp32. In bf16, some labels would differ from its, so `auto` does not choose that."""
-    return UserFlags({**asked, "precision": "fp32"}) if asked.or_default("precision") == "auto" else asked
+def in_full_precision(compute: ComputeSettings) -> ComputeSettings:
+    """An export computes in fp32. So does all that predicts or scores, which can then also share its features."""
+    return dataclasses.replace(compute, precision="fp32") if compute.precision == "auto" else compute
 
 
 def load_frozen(
-    asked: UserFlags, weights: Weights, source: Source, each_image_alone: bool = False
-) -> tuple[nn.Module, Predictor]:
-    """The network on the device, ready for inference, and the loop that feeds it. Collective."""
-    compute = asked.section(ComputeSettings)
-    dtype = hardware.weight_dtype(compute.precision)
-    network, inputs = build_frozen(asked, weights, source, dtype, each_image_alone)
-    predictor = Predictor(inputs, compute, asked.get("bs"))
+    flags: Values, weights: Weights, source: Source, each_image_alone: bool = False, quick_decoding: bool = False
+) -> Model:
+    """The encoder on the device, ready for inference. Collective."""
+    compute = in_full_precision(fill(ComputeSettings, flags))
+    network, inputs = build_frozen(flags, weights, source, hardware.weight_dtype(compute.precision), each_image_alone)
+    predictor = Predictor(inputs, compute, flags.get("bs"), quick_decoding=quick_decoding)
     log_pixels(predictor.pixel_format)
-    network = prepare_for_inference(network)
     if weights.backbone is None and weights is not PIXELS:
-        predictor.set_statistics(network, source, asked.or_default("seed"))
-    return network, predictor
+        predictor.set_statistics(network.to(predictor.device), source, flags.get("seed", 0))
+    return Model(prepare_for_inference(network, predictor.device), predictor)
 
 
-def prepare_for_inference(network: nn.Module) -> nn.Module:
-    return _with_fixed_weights(network).to(dist.get_device(), memory_format=torch.channels_last)
+def standalone(flags: Values, weights: Weights, source: Source | None) -> Weights:
+    """What the flags and the images make of W, in the form that `write_model` takes. Collective, given a `source`."""
+    weights = suited_to_flags(weights, flags)
+    if weights.joined:
+        return weights
+    backbone, inputs = resolve_frozen(flags, weights, source)
+    encoder = build_backbone(backbone, inputs, weights, flags.get("seed", 0))
+    if weights.backbone is None and source is not None:
+        predictor = Predictor(inputs, ComputeSettings(precision="fp32"))
+        predictor.set_statistics(encoder.to(predictor.device), source, flags.get("seed", 0))
+    settings = known_settings(vars(backbone) | vars(inputs))
+    return Weights(weights.origin, settings, dict(encoder.cpu().state_dict()), standardized=is_standardized(encoder))
+
+
+def prepare_for_inference(network: nn.Module, device: torch.device) -> nn.Module:
+    return _with_fixed_weights(network).to(device, memory_format=torch.channels_last)
 
 
 def _with_fixed_weights(network: nn.Module) -> Any:

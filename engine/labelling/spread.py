@@ -3,13 +3,16 @@
 The images farthest from each other would spread wider, but they are the odd ones, and teach a few labels less.
 """
 
+import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from sklearn.cluster import KMeans, kmeans_plusplus
 from torch import Tensor
 
-from diptych.engine.evaluation.scores import BLOCK
+from diptych.engine.evaluation.features import BLOCK, mean_and_scale, principal_axes
 
 AXES = 32
 AXES_IMAGES = 4096  # on which they are found
@@ -19,35 +22,30 @@ TRIES = 30  # in a cluster, for an image that is no copy
 SAME_FEATURES = 0.995  # a cosine
 
 
-def main_directions(features_nd: Tensor, generator: torch.Generator) -> Tensor:
+def main_directions(features_nd: np.ndarray, rng: np.random.Generator) -> Tensor:
     """Unit vectors on the main axes of the standardised features."""
-    sample_md = features_nd[torch.randperm(len(features_nd), generator=generator)[:AXES_IMAGES]].float()
-    mean_d, std_d = sample_md.mean(0), sample_md.std(0, correction=0)
-    scale_d = std_d.clamp(min=0.05 * std_d.mean().item() + 1e-12)
-    standard_md = (sample_md - mean_d) / scale_d
-    axes_dk = torch.randn(len(mean_d), min(2 * AXES, *standard_md.shape), generator=generator)
-    for _ in range(4):  # power iterations, from this generator and not the global one that torch.pca_lowrank uses
-        axes_dk = torch.linalg.qr(standard_md.T @ (standard_md @ axes_dk)).Q
-    _, strengths_k, turn_kk = torch.linalg.svd(standard_md @ axes_dk, full_matrices=False)
-    axes_dk = axes_dk @ turn_kk[:AXES].T / strengths_k[:AXES].clamp(min=1e-6).sqrt()  # so the first do not decide alone
-    return torch.cat(
-        [F.normalize((block.float() - mean_d) / scale_d @ axes_dk, dim=1) for block in features_nd.split(BLOCK)]
-    )
+    sample_md = features_nd[np.sort(rng.permutation(len(features_nd))[:AXES_IMAGES])]
+    mean_d, scale_d = mean_and_scale(lambda: [sample_md])
+
+    def standardised(block_bd: np.ndarray) -> Tensor:
+        return torch.from_numpy((block_bd - mean_d) / scale_d).float()
+
+    axes_kd, strengths_k = principal_axes(standardised(sample_md), AXES)
+    if not len(axes_kd):
+        return torch.ones(len(features_nd), 1)
+    axes_dk = axes_kd.T / strengths_k.sqrt()  # so that the first do not decide alone
+    blocks = (features_nd[start : start + BLOCK] for start in range(0, len(features_nd), BLOCK))
+    return torch.cat([F.normalize(standardised(block_bd) @ axes_dk, dim=1) for block_bd in blocks])
 
 
 def choose(
-    pool_nk: Tensor, labelled_mk: Tensor, count: int, generator: torch.Generator, accept: Callable[[int], bool]
+    pool_nk: Tensor, labelled_mk: Tensor, count: int, rng: np.random.Generator, accept: Callable[[int], bool]
 ) -> list[int]:
     """Up to `count` rows of the pool, from the largest cluster on. `accept` may turn a row down, as a copy.
 
     Each labelled image holds a cluster in place, so the new ones lie where there is no label yet.
     """
-    centres_ck = _first_centres(pool_nk, labelled_mk, count, generator)
-    for _ in range(ITERATIONS):
-        _, cluster_n = _closest(pool_nk, torch.cat([centres_ck, labelled_mk]))
-        free_n = cluster_n < count
-        sums_ck = (1e-6 * centres_ck).index_add(0, cluster_n[free_n], pool_nk[free_n])
-        centres_ck = F.normalize(sums_ck, dim=1)
+    centres_ck = _centres(pool_nk, labelled_mk, count, int(rng.integers(2**31)))
     similarity_n, cluster_n = _closest(pool_nk, torch.cat([centres_ck, labelled_mk]))
     covered_n, _ = _closest(pool_nk, labelled_mk)  # the cosine to the nearest image that has a label or will get one
     chosen: list[int] = []
@@ -69,17 +67,17 @@ def choose(
     return chosen
 
 
-def _first_centres(pool_nk: Tensor, labelled_mk: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Greedy k-means++ (Arthur and Vassilvitskii, 2007)."""
-    gaps_n = (1 - _closest(pool_nk, labelled_mk)[0]).clamp(min=0)
-    rows = []
-    for _ in range(count):
-        trials = torch.multinomial(gaps_n + 1e-12, TRIALS, replacement=True, generator=generator)
-        gaps_tn = torch.minimum(gaps_n, (1 - pool_nk[trials] @ pool_nk.T).clamp(min=0))
-        best = gaps_tn.sum(1).argmin()
-        gaps_n = gaps_tn[best]
-        rows.append(int(trials[best]))
-    return pool_nk[rows]
+def _centres(pool_nk: Tensor, labelled_mk: Tensor, count: int, seed: int) -> Tensor:
+    """Of k-means. Each labelled image is a further centre, and weighs so much that it stays in place."""
+    gaps_n = (1 - _closest(pool_nk, labelled_mk)[0]).clamp(min=1e-6).numpy()
+    first_ck, _ = kmeans_plusplus(
+        pool_nk.numpy(), count, sample_weight=gaps_n, random_state=seed, n_local_trials=TRIALS
+    )
+    clustering = KMeans(count + len(labelled_mk), init=np.concatenate([first_ck, labelled_mk]), max_iter=ITERATIONS)
+    weights = np.repeat([1, 100 * len(pool_nk)], [len(pool_nk), len(labelled_mk)])
+    with warnings.catch_warnings(action="ignore"):  # copies leave some clusters empty
+        clustering.fit(np.concatenate([pool_nk, labelled_mk]), sample_weight=weights)
+    return F.normalize(torch.from_numpy(clustering.cluster_centers_[:count]), dim=1)
 
 
 def _closest(pool_nk: Tensor, centres_ck: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""report.html: the verdict, the charts and the page."""
+"""The pages, drawn from plain data, and the parts of a run's verdict that all tasks share."""

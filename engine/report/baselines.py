@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, replace
 
 from diptych.configs.settings import FLAGS, IN_MEMORY
-from diptych.engine.evaluation.scores import accuracy_margin
+from diptych.engine.evaluation.intervals import student
 from diptych.engine.evaluation.verdict import FEWEST_IMAGES, Outcome, Verdict, images_needed, judge_difference
 from diptych.engine.report.history import Row, RunHistory, column
 
@@ -13,7 +13,9 @@ PIXELS = "raw pixels"
 START = "the starting weights"
 DOWNLOAD = "hf:facebook/dinov2-small"
 LABELS_PLACEHOLDER = "LABELLED_IMAGES"
-READING_FLAGS = ("include", "exclude", "label_pattern", "label_column", "group_column", "val_fraction")
+READING_FLAGS = (
+    "include", "exclude", "label_pattern", "label_column", "group_column", "group_pattern", "encoding", "val_fraction",
+)  # fmt: skip
 WORST_FIRST = ("worse", "no better", "too few labels", "better")
 
 
@@ -54,14 +56,23 @@ def find_baselines(run: RunHistory, last: Row) -> dict[str, Baseline]:
     if "pixel_gain" in last:
         gains[PIXELS] = last["pixel_gain"], last["pixel_gain_margin"]
     elif pixels := column(run.scores, "raw_pixel_knn_top1"):  # an older run's: the scores are known, but not paired
-        margins = [accuracy_margin(percent, run.queries or FEWEST_IMAGES) for percent in (score, pixels[0])]
-        gains[PIXELS] = score - pixels[0], math.hypot(*margins)
+        count = run.queries or FEWEST_IMAGES
+        variance = sum(percent * (100 - percent) / count for percent in (score, pixels[0]))
+        gains[PIXELS] = score - pixels[0], student(count - 1) * math.sqrt(variance)
     if "gain" in last:
         gains[START] = last["gain"], last["gain_margin"]
     found = {name: Baseline(name, score - gain, gain, margin, run.queries) for name, (gain, margin) in gains.items()}
     if START in found and run.has_linear_start:
         found[START] = replace(found[START], how="with a linear head")
     return found
+
+
+def describe_baseline(baseline: Baseline) -> str:
+    relation = "Too close to tell from" if baseline.outcome == "too few labels" else f"{baseline.outcome} than"
+    return (
+        f"{relation.capitalize()} {baseline.name}, which score {baseline.score:.1f}% {baseline.how} on the same images "
+        f"({baseline.gain:+.1f} ± {baseline.margin:.1f} points)."
+    )
 
 
 def hardest(baselines: dict[str, Baseline]) -> Baseline:
@@ -81,20 +92,20 @@ def too_few_labels(baseline: Baseline, figures: str) -> Verdict:
     return Verdict("too few labels", headline, advice=[advice])
 
 
-def compare_command(run: RunHistory) -> dict[str, str]:
+def compare_command(run: RunHistory, learns_from_labels: bool) -> dict[str, str]:
     """The command that sets this run beside a download, under a line on what it is for."""
     settings = run.settings
     folder = str(run.folder or settings.get("exp_dir") or ".")
     # A classifier learns from --data_path, and --eval_path is only its held-out side.
     separate = settings.get("eval_path")
-    paths = [separate] if separate and not run.is_classifier else settings.get("data_path") or []
+    paths = [separate] if separate and not learns_from_labels else settings.get("data_path") or []
     paths = [paths] if isinstance(paths, str) else list(paths)
     purpose = "Is it better than a download? This command fetches DINOv2 and scores both on the same labels"
     if not paths or IN_MEMORY in paths or not column(run.scores, "knn_top1"):
         paths = [LABELS_PLACEHOLDER]
         purpose += f". Put a folder of labelled images in the place of {LABELS_PLACEHOLDER}"
     words = ["diptych", "compare", "--data_path", *paths, "--init_weight", folder, DOWNLOAD]
-    for name in (*READING_FLAGS, *(["eval_path"] if run.is_classifier else [])):
+    for name in (*READING_FLAGS, *(["eval_path"] if learns_from_labels else [])):
         value = settings.get(name)
         if value and value != FLAGS[name].default:  # with "=", since a pattern may begin with a dash
             words += [f"--{name}={item}" for item in (value if isinstance(value, list | tuple) else [value])]

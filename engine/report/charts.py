@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,58 +22,60 @@ class Chart:
     svg: str
 
 
-def draw_charts(run: RunHistory) -> list[Chart]:
-    pixels, chance = column(run.scores, "raw_pixel_knn_top1"), column(run.training, "chance_loss")
-    plans = [
-        (
-            "Accuracy (%)",
-            "On the same held-out images each time. kNN labels an image by its nearest neighbours in feature space.",
-            run.scores,
-            {"knn_top1": "kNN", "val_top1": "classifier"},
-            {"raw pixels": pixels[0]} if pixels else {},
-        ),
-        (
-            "mIoU (%)",
-            "The mean over the classes of how well the predicted pixels and the true ones overlap, on held-out images.",
-            run.scores,
-            {"val_miou": "mIoU"},
-            {},
-        ),
-        (
-            "Loss",
-            "It should fall, but a falling loss alone does not show that the features are useful.",
-            run.training,
-            {"loss": "loss"},
-            {"chance": chance[-1]} if chance else {},
-        ),
-        (
-            "Effective rank",
-            "How many directions the features use. An early fall is normal; near 1 is collapse.",
-            run.scores,
-            {"effective_rank": "effective rank"},
-            {"collapse": 1.0},
-        ),
-        (
-            "Cosine similarity",
-            "The curves should part. If both approach 1, every image gets the same embedding.",
-            run.training,
-            {"pos_cos": "views of one image", "neg_cos": "different images"},
-            {},
-        ),
-        ("Learning rate", "The schedule as it was applied.", run.training, {"lr": "rate"}, {}),
-        (
-            "Images per second",
-            "Without scoring and saving. Dips are usually slow storage or a busy machine.",
-            run.training,
-            {"images_per_sec": ""},
-            {},
-        ),
-    ]
+@dataclass(frozen=True)
+class Curves:
+    """The plan of one chart."""
+
+    title: str
+    caption: str
+    names: Mapping[str, str]  # by key in metrics.jsonl, the name of its curve
+    levels: Mapping[str, str] = field(default_factory=dict)  # likewise, for a dashed line at the latest value
+    from_zero: bool = False
+
+
+ACCURACY = Curves(
+    "Accuracy (%)",
+    "On the same held-out images each time. kNN labels an image by its nearest neighbours in feature space.",
+    {"knn_top1": "kNN", "val_top1": "classifier"},
+    {"raw_pixel_knn_top1": "raw pixels"},
+)
+OF_EVERY_RUN = (
+    Curves(
+        "Loss",
+        "It should fall, but a falling loss alone does not show that the features are useful.",
+        {"loss": "loss"},
+        {"chance_loss": "chance"},
+    ),
+    Curves(
+        "Effective rank",
+        "How many directions the features use. An early fall is normal; near 1 is collapse.",
+        {"effective_rank": "effective rank"},
+        from_zero=True,
+    ),
+    Curves(
+        "Cosine similarity",
+        "The curves should part. If both approach 1, every image gets the same embedding.",
+        {"pos_cos": "views of one image", "neg_cos": "different images"},
+    ),
+    Curves("Learning rate", "The schedule as it was applied.", {"lr": "rate"}),
+    Curves(
+        "Images per second",
+        "Without scoring and saving. Dips are usually slow storage or a busy machine.",
+        {"images_per_sec": ""},
+        from_zero=True,
+    ),
+)
+
+
+def draw_charts(run: RunHistory, of_task: Sequence[Curves]) -> list[Chart]:
+    """Those that the run has figures for."""
+    rows = [*run.training, *run.scores]
     charts = []
-    for title, caption, rows, names, marks in plans:
-        curves = {name: _curve(rows, key) for key, name in names.items() if column(rows, key)}
+    for plan in (*of_task, *OF_EVERY_RUN):
+        curves = {name: _curve(rows, key) for key, name in plan.names.items() if column(rows, key)}
+        levels = {name: values[-1] for key, name in plan.levels.items() if (values := column(rows, key))}
         if curves:
-            charts.append(Chart(title, caption, _plot(curves, marks, run.step, from_zero=title == "Images per second")))
+            charts.append(Chart(plan.title, plan.caption, _plot(curves, levels, run.step, plan.from_zero)))
     return charts
 
 

@@ -1,23 +1,15 @@
-"""report.html, drawn from the run folder alone.
+"""Writing a page, and knowing one again.
 
 A page needs no network and runs no script, and its template escapes everything but the charts.
 """
 
-import statistics
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from diptych.configs.errors import UserError
 from diptych.engine.evaluation.verdict import Verdict
-from diptych.engine.report.charts import draw_charts
-from diptych.engine.report.history import RunHistory, column
-from diptych.engine.report.verdict import judge
-from diptych.engine.store.run import metrics, report_data
-from diptych.engine.store.run.config_file import read_config
-from diptych.utils.files import atomic_write
+from diptych.utils.files import atomic_write, write_error
 
 FILE_NAME = "report.html"
 TONES = {"better": "#15803d", "worse": "#b91c1c", "collapsed": "#b91c1c", "cannot tell": "#1d4ed8"}
@@ -25,26 +17,13 @@ TONES["too few labels"] = TONES["cannot tell"]
 OTHER_TONE = "#b45309"
 
 
-def write_report(folder: Path) -> Verdict:
-    """Call it on one rank."""
-    history = read_history(folder)
-    verdict = judge(history)
-    write_page(
-        folder / FILE_NAME,
-        "run.html",
-        verdict,
-        name=history.settings.get("exp_name") or folder.resolve().name,
-        facts=_facts(history),
-        charts=draw_charts(history),
-        data=report_data.load(folder),
-        latest=history.scores[-1] if history.scores else {},
-        settings=history.settings,
-    )
-    return verdict
-
-
-def write_page(path: Path, template: str, verdict: Verdict, **values: Any) -> None:
-    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+def write_page(path: Path, template: str, verdict: Verdict, task_folder: Path | None = None, **values: Any) -> None:
+    """The template may include a report.html from `task_folder`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise write_error(path, error) from None
+    loader = jinja2.FileSystemLoader([Path(__file__).with_name("templates"), *filter(None, [task_folder])])
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     page = environment.get_template(template).render(
         verdict=verdict, tone=TONES.get(verdict.kind, OTHER_TONE), **values
@@ -66,34 +45,3 @@ def _head(path: Path) -> bytes:
     with path.open("rb") as file:
         start = file.read(1 << 16)
     return start.partition(b"</title>")[0] if start.startswith(b"<!doctype html>") else b""
-
-
-def read_history(folder: Path) -> RunHistory:
-    rows = metrics.read_run_rows(folder)
-    if not rows:
-        raise UserError(f"{folder} holds no metrics of a training run. Give --exp_dir the folder of one.")
-    data = report_data.load(folder)
-    return RunHistory(
-        training=[row for row in rows if metrics.is_training_row(row)],
-        scores=[row for row in rows if metrics.is_score_row(row)],
-        settings=read_config(folder),
-        images=data.get("images"),
-        queries=data.get("queries"),
-        commonest_share=data.get("commonest_share"),
-        folder=folder.absolute(),
-    )
-
-
-def _facts(history: RunHistory) -> dict[str, str]:
-    seconds = column(history.training, "seconds")
-    speeds = column(history.training, "images_per_sec")
-    facts = {
-        "method": history.settings.get("method"),
-        "model": history.settings.get("model"),
-        "training images": history.images and f"{history.images:,}",
-        "held-out images scored": history.queries and f"{history.queries:,}",
-        "steps": f"{history.step:,}",
-        "time": seconds and str(timedelta(seconds=round(seconds[-1]))),
-        "images per second": speeds and f"{statistics.median(speeds):,.0f}",
-    }
-    return {name: str(value) for name, value in facts.items() if value}

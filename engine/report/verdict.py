@@ -1,76 +1,71 @@
-"""Did the run help? The answer in plain words, from the rows of metrics.jsonl."""
+"""What the verdicts of all runs share: collapse, a run that is not scored yet, and what to know beside the score."""
 
 import statistics
+from collections.abc import Callable
 
-from diptych.engine.evaluation.verdict import Verdict, is_download
-from diptych.engine.report.baselines import (
-    PIXELS,
-    START,
-    Baseline,
-    compare_command,
-    find_baselines,
-    hardest,
-    latest_score,
-    too_few_labels,
-)
-from diptych.engine.report.health import STUCK_STEPS, best_row, collapse_reason
+from diptych.engine.evaluation.scores import describe
+from diptych.engine.evaluation.verdict import GAIN_THAT_MATTERS, Verdict
+from diptych.engine.report.health import STUCK_STEPS, collapse_reason
 from diptych.engine.report.history import Row, RunHistory, column
-from diptych.engine.report.supervised import judge_classifier, judge_segmenter
-from diptych.engine.store.run.checkpoint import BEST_ENCODER
 
-# Rules of thumb. Adapting trained weights takes fewer images than learning from nothing.
-FEW_IMAGES_FROM_RANDOM, FEW_IMAGES_FROM_TRAINED = 1000, 200
 WAITING = 0.5  # share of the time spent waiting for the loader
+PACK_ADVICE = "Make a fast copy of the data with pack, or raise --dataloader_workers."
 
 
-def judge(run: RunHistory) -> Verdict:
-    last = run.scores[-1] if run.scores else {}
-    scored = last.get("step", 0) > 0 and (not run.is_classifier or "val_top1" in last)
-    baselines = find_baselines(run, last)
-    outcomes = {name: baseline.outcome for name, baseline in baselines.items()}
-    improved = outcomes.get(START) == "better" and outcomes.get(PIXELS) != "worse"
-    reason = _collapse(run, last)
-    if reason and not improved:
-        verdict = _collapsed(run, reason, baselines)
-    elif not scored:
-        verdict = Verdict(
-            "cannot tell",
-            f"Too early to tell: the run stopped at step {run.step}, before its trained weights were scored.",
-            advice=["Run the same command again to continue from the checkpoint."],
-        )
-    elif run.is_segmenter:
-        verdict = judge_segmenter(run, last)
-    elif latest_score(last) is None:
-        verdict = _unlabelled(run)
-    elif START not in baselines and outcomes.get(PIXELS) != "worse":
-        score = latest_score(last)
-        headline = f"The accuracy is {score:.1f}%, but the starting weights were not scored on the same images."
-        verdict = Verdict("cannot tell", headline, advice=["Run compare on these weights and the starting ones."])
+def judge_model(run: RunHistory, name: str, judge_scores: Callable[[Row], Verdict]) -> Verdict:
+    """For a run that learns from labels. `judge_scores` gets those of the weights that the folder stands for."""
+    last, shipped = run.last_scores, run.headline_row(f"val_{name}")
+    if run.no_score and last.get("step"):
+        verdict = Verdict("cannot tell", run.no_score)
+    elif last.get("step") and f"val_{name}" in last:
+        verdict = judge_scores({"val_images": run.queries, **shipped})
     else:
-        verdict = judge_classifier(run, last, baselines) if run.is_classifier else _pretrained(run, last, baselines)
-    verdict.findings += [_describe(baseline) for baseline in baselines.values()]
-    if reason and improved:
-        verdict.findings.append(f"Although the score rose, there is a sign of collapse: {reason}.")
-    _add_shortages(verdict, run, scored)
-    _prefer_the_start(verdict, run, outcomes.get(START))
-    _point_to_the_best(verdict, run, last)
-    _add_caveats(verdict, run, last)
-    if scored and verdict.kind != "collapsed" and not run.is_segmenter:
-        verdict.commands = compare_command(run)
+        verdict = too_early(run)
+    if reason := training_collapse(run):
+        if verdict.kind == "better" or shipped.get("step") != last.get("step"):
+            verdict.findings.append(f"The last steps show a sign of collapse: {reason}.")
+        else:
+            verdict = collapsed(run, reason)
+    if "best_step" not in last and shipped.get("step") != last.get("step"):
+        verdict.findings.append(
+            f"That is the score of best.pth, from step {shipped['step']}. It was picked on these same images, so it is "
+            "a little optimistic."
+        )
+    if f"test_{name}" in last:
+        verdict.findings.append(f"On the test split, scored once: {describe(last, 'test', name, 'images')}.")
+    if waiting := describe_waiting(run):
+        verdict.findings.append(f"{waiting.capitalize()}.")
+        verdict.advice.insert(0, PACK_ADVICE)
+    verdict.advice.append("Use it on new images: give this folder to predict, export or load_model.")
+    add_caveats(verdict, run)
     return verdict
 
 
-def _collapse(run: RunHistory, last: Row) -> str | None:
+def against_guessing(scores: Row, prefix: str, name: str) -> str:
+    """The outcome of a score beside that of the simplest guess."""
+    key, guess = f"{prefix}_{name}", scores[f"{prefix}_constant_{name}"]
+    if scores.get(f"{key}_low", scores[key] - GAIN_THAT_MATTERS) > guess:
+        return "better"
+    return "no better" if scores.get(f"{key}_high", guess) < guess + GAIN_THAT_MATTERS else "too few labels"
+
+
+def too_early(run: RunHistory) -> Verdict:
+    return Verdict(
+        "cannot tell",
+        f"Too early to tell: the run stopped at step {run.step}, before its trained weights were scored.",
+        advice=["Run the same command again to continue from the checkpoint."],
+    )
+
+
+def training_collapse(run: RunHistory) -> str | None:
+    """Why the last training rows show collapse, as a clause."""
     if len(run.training) >= 3 and not column(run.training[-3:], "loss"):
         return "the loss is no longer a finite number"
-    # A classifier of two classes may rightly squeeze its features onto a line.
-    return collapse_reason(run.ending) or (None if run.is_classifier else collapse_reason(last))
+    return collapse_reason(run.ending)
 
 
-def _collapsed(run: RunHistory, reason: str, baselines: dict[str, Baseline]) -> Verdict:
+def collapsed(run: RunHistory, reason: str) -> Verdict:
     verdict = Verdict("collapsed", f"Collapsed: {reason}.", ["Do not use these weights."])
-    if PIXELS in baselines and baselines[PIXELS].outcome == "worse":
-        verdict.headline += " Worse than raw pixels."
     if len(scores := column(run.scores, "knn_top1")) > 1:
         verdict.findings.append(f"kNN accuracy went from {scores[0]:.1f}% to {scores[-1]:.1f}%.")
     verdict.advice = [
@@ -81,109 +76,17 @@ def _collapsed(run: RunHistory, reason: str, baselines: dict[str, Baseline]) -> 
     return verdict
 
 
-def _describe(baseline: Baseline) -> str:
-    relation = "Too close to tell from" if baseline.outcome == "too few labels" else f"{baseline.outcome} than"
-    return (
-        f"{relation.capitalize()} {baseline.name}, which score {baseline.score:.1f}% {baseline.how} on the same images "
-        f"({baseline.gain:+.1f} ± {baseline.margin:.1f} points)."
-    )
-
-
-def _pretrained(run: RunHistory, last: Row, baselines: dict[str, Baseline]) -> Verdict:
-    now = last["knn_top1"]
-    deciding = hardest(baselines)
-    shown = list(baselines.values()) if deciding.outcome == "better" else [deciding]
-    figures = f"kNN accuracy is {now:.1f}%, against {' and '.join(baseline.figures for baseline in shown)}"
-    if deciding.outcome == "too few labels":
-        return too_few_labels(deciding, figures)
-    names = " and ".join(baseline.name for baseline in shown)
-    verdict = Verdict(deciding.outcome, f"{deciding.outcome.capitalize()} than {names}: {figures}.")
-    if deciding.outcome == "better":
-        verdict.advice.append("Train a classifier: linear or finetune, with this folder as --init_weight.")
-        scores = column(run.scores, "knn_top1")
-        if len(scores) > 2 and now - scores[len(scores) // 2] > deciding.margin / 2:
-            verdict.advice.append("The score still rose in the second half, so a longer run should gain more.")
-    elif run.from_random or deciding.name == PIXELS:
-        verdict.advice.append("Train for longer (--ep or --budget_minutes): a short run often dips before it gains.")
-        verdict.advice.append("Check in the sample views that what tells your classes apart survives them.")
-    else:
-        verdict.advice.append("Finetune the starting weights, or try again with a lower --base_lr.")
-    return verdict
-
-
-def _unlabelled(run: RunHistory) -> Verdict:
-    headline = "No sign of collapse, but without labels this run cannot tell whether its features became more useful."
-    verdict = Verdict("cannot tell", headline)
-    if losses := column(run.training, "loss"):
-        ending = run.ending
-        chance = f"; guessing would give {ending['chance_loss']:.3g}" if "chance_loss" in ending else ""
-        verdict.findings.append(f"The loss went from {losses[0]:.3g} to {ending.get('loss', losses[-1]):.3g}{chance}.")
-        if "pos_cos" in ending and "neg_cos" in ending:
-            verdict.findings.append(
-                f"Two views of one image have a cosine of {ending['pos_cos']:.2f}, different images "
-                f"{ending['neg_cos']:.2f}. The wider that gap, the better the model tells images apart."
-            )
-    ranks = column(run.scores, "effective_rank")
-    verdict.findings.append(
-        f"The effective rank went from {ranks[0]:.0f} to {ranks[-1]:.0f}. A fall is usual in a short run; "
-        "only a rank near 1 means collapse."
-    )
-    verdict.findings.append("None of this shows that the model tells images apart by what matters to you.")
-    verdict.advice = [
-        "Look at the nearest neighbours below: are they more alike after training, in the way you care about?",
-        "Label a few hundred images. Then run compare, as below, or give the next run --eval_path.",
-    ]
-    return verdict
-
-
-def _add_shortages(verdict: Verdict, run: RunHistory, scored: bool) -> None:
-    """Too few images or too slow a loader. It leads the verdict where nothing else explains a lack of progress."""
-    shortages = []
-    enough = FEW_IMAGES_FROM_RANDOM if run.from_random else FEW_IMAGES_FROM_TRAINED
-    is_pretraining = not (run.is_classifier or run.is_segmenter)
-    if is_pretraining and run.images is not None and run.images < enough:
-        shortages.append(f"{run.images:,} images are few for pretraining, which seldom gains with under {enough:,}")
-        public = ", or start from public weights (--init_weight timm:resnet18)" if run.from_random else ""
-        verdict.advice.insert(0, f"Add images, which need no labels{public}.")
+def describe_waiting(run: RunHistory) -> str | None:
+    """A clause, if the loader was too slow."""
     waits = column(run.training[1:], "data_wait")  # the first row includes starting the workers
     if len(waits) >= 3 and (wait := statistics.median(waits)) > WAITING:
-        shortages.append(f"the run spent {wait:.0%} of its time waiting for images")
-        verdict.advice.insert(0, "Make a fast copy of the data with pack, or raise --dataloader_workers.")
-    if not shortages:
-        return
-    sentence = ", and ".join(shortages)
-    if scored and is_pretraining and verdict.kind in ("no better", "cannot tell"):
-        verdict.findings.insert(0, verdict.headline)
-        verdict.kind, verdict.headline = "starved of data", f"Starved of data: {sentence}."
-    else:
-        verdict.findings.append(f"{sentence[0].upper()}{sentence[1:]}.")
+        return f"the run spent {wait:.0%} of its time waiting for images"
+    return None
 
 
-def _prefer_the_start(verdict: Verdict, run: RunHistory, outcome: str | None) -> None:
-    """Trained weights that the run did not beat are the ones to use, and the headline says so."""
-    if run.is_segmenter or run.has_linear_start:  # the first makes something new, and the second keeps its start
-        return
-    if run.from_random or outcome == "better" or (outcome is None and verdict.kind != "collapsed"):
-        return
-    start = run.settings["init_weight"]
-    choice = f"use the download, {start}" if is_download(start) else f"keep the starting weights, {start}"
-    if verdict.kind != "too few labels":
-        verdict.headline = f"{choice[0].upper()}{choice[1:]}. {verdict.headline}"
-    else:
-        verdict.headline += f" Until then, {choice}."
-
-
-def _point_to_the_best(verdict: Verdict, run: RunHistory, last: Row) -> None:
-    if run.from_random or run.is_classifier or not run.folder or not (run.folder / BEST_ENCODER).exists():
-        return
-    if 0 < (best := best_row(run.scores))["step"] < last["step"]:
-        verdict.advice.append(
-            f"Step {best['step']:,} scored best, {best['knn_top1']:.1f}%. That is a little optimistic, since it was "
-            f"picked on these images. To use it, give --init_weight {run.folder / BEST_ENCODER}"
-        )
-
-
-def _add_caveats(verdict: Verdict, run: RunHistory, last: Row) -> None:
+def add_caveats(verdict: Verdict, run: RunHistory) -> None:
+    last = run.last_scores
+    verdict.findings += run.notes
     total = run.settings.get("max_steps")
     if total and run.step < total:
         verdict.findings.append(f"The run is unfinished, at step {run.step:,} of {total:,}.")

@@ -38,8 +38,10 @@ def resolve_inputs(draft: Draft, stats: DataStats | None, size_rule: SizeRule) -
         draft.choose("mean", 0.0)
         draft.choose("std", 1.0)
     else:
-        side = max(least, min(stats.height, stats.width, LARGEST_SIDE) // unit * unit)
-        reason = f"the images are about {stats.height}x{stats.width}; {least} to {LARGEST_SIDE}"
+        # The larger images decide, since enlarging loses nothing. A crop shows the short side, and the others both.
+        short, long = stats.large_sides
+        side = max(least, min(short if draft["resize"] == "crop" else long, LARGEST_SIDE) // unit * unit)
+        reason = f"the larger images are about {short}x{long}; {least} to {LARGEST_SIDE}"
         draft.choose("input_size", side, reason if unit == 1 else f"{reason}, in whole patches of {unit}")
         draft.choose("channels", stats.channels, "" if stats.channels == 3 else "the images have that many bands")
         draft.choose("pixel_range", stats.value_range, "nearly all values of the deep images lie there")

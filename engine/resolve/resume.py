@@ -2,6 +2,7 @@
 
 import logging
 import os
+from pathlib import Path
 from typing import Any
 
 from diptych import dist
@@ -10,7 +11,7 @@ from diptych.configs.settings import FLAGS, Settings, UserFlags, Values, to_plai
 from diptych.configs.yaml_files import LENGTHS
 from diptych.data.sources.fingerprint import describe_changes
 from diptych.data.sources.source import Source
-from diptych.engine.store.run.checkpoint import NEWEST, Checkpoint, load_checkpoint
+from diptych.engine.store.run.checkpoint import BEST, ENCODER, LAST, NEWEST, Checkpoint, is_whole, load_checkpoint
 from diptych.engine.store.run.folder import RunFolder
 from diptych.utils import hardware
 
@@ -47,7 +48,7 @@ def find_checkpoint(folder: RunFolder, asked: UserFlags) -> Checkpoint | None:
 
 def resumed_settings(checkpoint: Checkpoint, asked: UserFlags) -> Settings:
     """The stored settings, with this launch's values for the flags that may change."""
-    if checkpoint.classes and "method" not in asked:
+    if checkpoint.task and "method" not in asked:
         raise UserError(
             f"This checkpoint is of a run with labels. Continue it with `{checkpoint.args['method']}`, or use another "
             "--exp_dir."
@@ -74,6 +75,21 @@ def resumed_settings(checkpoint: Checkpoint, asked: UserFlags) -> Settings:
 def check_data(checkpoint: Checkpoint, source: Source) -> None:
     if changes := dist.on_master(lambda: describe_changes(checkpoint.data, source)):
         log.warning(f"The files have changed since the checkpoint: {changes}. The run goes on, on its schedule.")
+
+
+def refuse_other_data(checkpoint: Checkpoint, source: Source, folder: Path) -> None:
+    """A finished run would learn nothing from it, and yet end as if it had."""
+    if changes := dist.on_master(lambda: describe_changes(checkpoint.data, source)):
+        raise UserError(
+            f"The run in {folder} is finished, and it learned from other data: {changes}. To train on these images, "
+            f"use a new --exp_dir, perhaps with --init_weight {folder}"
+        )
+
+
+def damaged_files(checkpoint: Checkpoint, folder: Path) -> list[str]:
+    """Those of a finished run's weights that are missing or altered."""
+    names = (ENCODER, BEST, LAST) if checkpoint.task else (ENCODER,)
+    return dist.on_master(lambda: [name for name in names if not is_whole(folder / name)])
 
 
 def newer_flags(checkpoint: Checkpoint) -> set[str]:

@@ -1,152 +1,107 @@
-"""Features in the user's cache folder, named after everything that they depend on: contents, never paths or times."""
+"""Features in the user's cache folder, so that all commands share one pass of a network over an image.
+
+A network has one SQLite file, named after its weights. An image is found by the pixels that the network gets, never by
+a path or a time. A cache that is read-only, full, busy or damaged only costs time.
+"""
 
 import contextlib
-import dataclasses
 import hashlib
 import os
-import platform
-import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import sqlite3
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from diptych import dist
-from diptych.data.decoding.formats import Unreadable
-from diptych.data.sources.source import Source
-from diptych.engine.evaluation.features import checked_run
-from diptych.engine.inference.predictor import Predictor, join
+from diptych.data.sources.cache import cache_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CACHE_BYTES = 4 << 30  # beyond this, the files that were used longest ago are deleted
-PROBE_IMAGES = 2
-PROBE_TOLERANCE = 0.05  # relative; half precision rounds differently in a batch of another size
-UNUSED_FIELDS = ("origin", "module", "checkpoint")  # of `Weights`: where it lay, and what is not in the network
+PAGE_BYTES = 1 << 14
+BUSY_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Features:
-    values_nd: np.ndarray
-    indices_n: np.ndarray  # the readable images
-    images_per_second: float
-    cached: bool = False
+class FeatureCache:
+    """`settings` are whatever else sets the features, such as the normalisation. Each rank opens its own."""
 
+    def __init__(self, network: nn.Module, settings: object) -> None:
+        self.path = cache_folder() / "features" / f"{_digest(network, settings)}.sqlite"
+        self.connection: sqlite3.Connection | None = None
+        with self._tolerating_faults():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.connection = sqlite3.connect(self.path, timeout=BUSY_SECONDS)
+            self.connection.executescript(
+                f"PRAGMA page_size = {PAGE_BYTES}; PRAGMA max_page_count = {CACHE_BYTES // PAGE_BYTES};"
+                "PRAGMA synchronous = OFF;"
+                "CREATE TABLE IF NOT EXISTS entries (key BLOB PRIMARY KEY, value BLOB, checksum INTEGER);"
+            )
+            self.path.touch()
 
-def cached_features(network: nn.Module, predictor: Predictor, source: Source, identity: Any) -> Features:
-    """Collective. `identity` is whatever else sets the features: the weights, their flags and the images' digest."""
-    parts = [FORMAT_VERSION, identity, network.state_dict(), predictor.inputs, predictor.precision, _machine(predictor)]
-    path = dist.on_master(lambda: _folder() / f"{_digest(parts)}.npz")
-    stored = dist.on_master(lambda: _load(path))
-    if stored is not None and _still_holds(stored, network, predictor, source):
-        return stored
-    predictor.collect(network, predictor.batches(source.subset(slice(PROBE_IMAGES))))  # a first call is slow
-    started = time.perf_counter()
-    results = join(checked_run(predictor, network, source))
-    speed = dist.broadcast_object(len(results["indices"]) / (time.perf_counter() - started))
-    features = Features(results["features"].numpy(), results["indices"].numpy(), speed)
-    dist.on_master(lambda: _save(path, features))
-    return features
+    def get(self, key: bytes) -> bytes | None:
+        with self._tolerating_faults():
+            query = "SELECT value, checksum FROM entries WHERE key = ?"
+            row = self.connection.execute(query, (key,)).fetchone() if self.connection else None
+            if row and isinstance(row[0], bytes) and zlib.crc32(key + row[0]) == row[1]:
+                return row[0]
+        return None
 
+    def put(self, entries: Sequence[tuple[bytes, bytes]]) -> None:
+        if self.connection and entries:
+            rows = [(key, value, zlib.crc32(key + value)) for key, value in entries]
+            with self._tolerating_faults(), self.connection:
+                self.connection.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?)", rows)
 
-def digest_images(source: Source) -> str:
-    """Of every byte of every image, in order."""
-    digest = hashlib.sha256()
-    for store, row in map(source.locate, range(len(source))):
-        digest.update(store.index.name_bytes(row))
+    def get_number(self, name: str) -> float | None:
+        value = self.get(name.encode())
+        return None if value is None else struct.unpack("d", value)[0]
+
+    def put_number(self, name: str, number: float) -> None:
+        self.put([(name.encode(), struct.pack("d", number))])
+
+    def discard(self) -> None:
+        """Delete what is stored, and go on without a cache."""
+        if self.connection:
+            self.connection.close()
+        self.connection = None
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.close()
+        with contextlib.suppress(OSError):
+            _delete_oldest(self.path.parent)
+
+    @contextlib.contextmanager
+    def _tolerating_faults(self) -> Iterator[None]:
         try:
-            if (path := store.path(row)) and os.path.isfile(path):
-                with open(path, "rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-            else:
-                digest.update(hashlib.sha256(store.head(row, 2**62)).digest())
-        except (OSError, Unreadable):
-            digest.update(b"unreadable")
-    return digest.hexdigest()
+            yield
+        except (OSError, UnicodeError, sqlite3.OperationalError):
+            pass
+        except sqlite3.DatabaseError:  # the file is damaged
+            self.discard()
 
 
-def _still_holds(stored: Features, network: nn.Module, predictor: Predictor, source: Source) -> bool:
-    """Code and libraries are not in the key, so a few images are embedded again, with those that were unreadable."""
-    known = stored.indices_n[:PROBE_IMAGES]
-    unreadable = np.setdiff1d(np.arange(len(source)), stored.indices_n)
-    fresh = predictor.collect(network, predictor.batches(source.subset(np.concatenate([known, unreadable]))))
-    expected_nd = stored.values_nd[:PROBE_IMAGES]
-    if fresh["features"].shape != expected_nd.shape:
-        return False
-    error = np.linalg.norm(fresh["features"].numpy() - expected_nd)
-    return bool(error <= PROBE_TOLERANCE * np.linalg.norm(expected_nd))
+def key_of(pixels_hwc: np.ndarray) -> bytes:
+    digest = hashlib.sha256(f"{pixels_hwc.dtype}{pixels_hwc.shape}".encode())
+    digest.update(np.ascontiguousarray(pixels_hwc).data)
+    return digest.digest()[:16]
 
 
-def _machine(predictor: Predictor) -> list[Any]:
-    """What the stored speed depends on."""
-    on_gpu = predictor.device.type == "cuda"
-    device = torch.cuda.get_device_name(predictor.device) if on_gpu else platform.node()
-    device += " mps" * (predictor.device.type == "mps")
-    return [device, dist.get_world_size(), torch.get_num_threads(), predictor.batch_size, predictor.workers]
-
-
-def _digest(value: Any) -> str:
-    digest = hashlib.sha256()
-    for piece in _pieces(value):
-        digest.update(piece)
+def _digest(network: nn.Module, settings: object) -> str:
+    names = [module.description.name for module in network.modules() if hasattr(module, "description")]  # type: ignore[union-attr]
+    digest = hashlib.sha256(ascii((FORMAT_VERSION, settings, names, network)).encode())
+    for tensor in network.state_dict().values():
+        digest.update(np.ascontiguousarray(tensor.cpu().numpy()).data)
     return digest.hexdigest()[:32]
 
 
-def _pieces(value: Any) -> Iterator[Any]:
-    if dataclasses.is_dataclass(value):
-        value = {name: part for name, part in vars(value).items() if name not in UNUSED_FIELDS}
-    if isinstance(value, Tensor):
-        yield f"{value.dtype}{tuple(value.shape)}".encode()
-        yield value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
-    elif isinstance(value, Mapping):
-        yield from _pieces(sorted(value.items(), key=lambda item: item[0]))
-    elif isinstance(value, list | tuple):
-        yield f"[{len(value)}]".encode()
-        for part in value:
-            yield from _pieces(part)
-    else:
-        yield f"{value!a},".encode()
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "diptych", "features")
-
-
-def _load(path: Path) -> Features | None:
-    try:
-        with np.load(path) as archive:
-            if archive["format_version"] != FORMAT_VERSION:
-                return None
-            features = Features(archive["features"], archive["indices"], float(archive["speed"]), cached=True)
-    except Exception:  # it is missing, or damaged in any way that a zip file can be
-        return None
-    with contextlib.suppress(OSError):
-        path.touch()
-    return features
-
-
-def _save(path: Path, features: Features) -> None:
-    """A read-only or full cache only costs time."""
-    partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")  # two commands may write at once
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                np.savez(
-                    file,
-                    format_version=FORMAT_VERSION,
-                    features=features.values_nd,
-                    indices=features.indices_n,
-                    speed=features.images_per_second,
-                )
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-        kept_bytes = 0
-        for other in sorted(path.parent.iterdir(), key=os.path.getmtime, reverse=True):
-            kept_bytes += other.stat().st_size
-            if kept_bytes > CACHE_BYTES and other != path:
-                other.unlink()
+def _delete_oldest(folder: Path) -> None:
+    kept_bytes = 0
+    for number, path in enumerate(sorted(folder.iterdir(), key=os.path.getmtime, reverse=True)):
+        kept_bytes += path.stat().st_size
+        if number and kept_bytes > CACHE_BYTES:
+            path.unlink()

@@ -1,10 +1,9 @@
-"""The one rule for everything that a command writes, checked before the work starts.
+"""The one rule for everything that a command writes, checked before the work starts and again when it is written.
 
-An output never replaces an input of its command. It replaces a file that Diptych did not write only with --overwrite.
+An output never replaces an input of its command. Without --overwrite, it replaces only what Diptych wrote, nobody
+has changed, and the command can make again.
 """
 
-import contextlib
-import hashlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from diptych.data.images import open_images
 from diptych.data.sources.index import strings
 from diptych.data.sources.source import Source
 from diptych.engine.store.weights.files import RUN_FILES, belongs_to_run
-from diptych.utils.files import writable_folder
+from diptych.utils.files import watch, writable_folder
 
 WEIGHT_FOLDER_FILES = (*RUN_FILES, "config.json", "model.safetensors", "preprocessor_config.json")
 
@@ -33,14 +32,28 @@ class Output:
     flag: str = "--out"  # the one that chose the place
     is_folder: bool = False
 
+    def may_be_replaced(self, path: Path) -> bool:
+        try:
+            return self.is_own(path)
+        except Exception:  # someone else's file can fail a reader in any way
+            return False
+
 
 def only_appended(path: Path) -> bool:
     """As `is_own`, for a log: nothing that it holds is lost."""
     return True
 
 
+def never_replaced(path: Path) -> bool:
+    """As `is_own`, for what someone has trained."""
+    return False
+
+
 def check_outputs(outputs: Sequence[Output], asked: UserFlags) -> None:
     """Collective."""
+    for output in outputs:
+        if not output.is_folder:
+            watch(output.path, output.may_be_replaced)
     places = dist.on_master(lambda: [place for place, output in enumerate(outputs) if _is_foreign(output, asked)])
     foreign = [outputs[place] for place in places]
     data = asked.section(DataSettings)
@@ -48,22 +61,10 @@ def check_outputs(outputs: Sequence[Output], asked: UserFlags) -> None:
         if foreign and paths:
             _refuse_among_images(foreign, open_images(data, paths, quiet=True).all)
     if foreign and not asked.get("overwrite"):
-        what = "is not empty, and is no earlier output" if foreign[0].is_folder else "exists, and is no earlier output"
         raise UserError(
-            f"{foreign[0].path} {what} of this command. Choose another {foreign[0].flag}, or give --overwrite to "
-            "replace what is there."
+            f"{foreign[0].path} {'is not empty' if foreign[0].is_folder else 'exists'}, and may hold work of yours. "
+            f"Choose another {foreign[0].flag}, or give --overwrite to replace what is there."
         )
-
-
-def remember(path: Path) -> None:
-    """Note what was written to a file that people edit by hand, for `was_edited`."""
-    with contextlib.suppress(OSError):  # without the note, the file is still known by its form
-        _note_path(path).parent.mkdir(parents=True, exist_ok=True)
-        _note_path(path).write_text(_digest(path))
-
-
-def was_edited(path: Path) -> bool:
-    return _note_path(path).is_file() and _note_path(path).read_text() != _digest(path)
 
 
 def _is_foreign(output: Output, asked: UserFlags) -> bool:
@@ -80,10 +81,7 @@ def _is_foreign(output: Output, asked: UserFlags) -> bool:
         found = "a folder" if path.is_dir() else "a file" if path.is_file() else "no ordinary file"
         wanted = "a folder" if output.is_folder else "a file"
         raise UserError(f"{path} is {found}, and {wanted} is to be written there. Choose another {output.flag}.")
-    try:
-        return not output.is_own(path)
-    except Exception:  # someone else's file can fail a reader in any way
-        return True
+    return not output.may_be_replaced(path)
 
 
 def _named_inputs(asked: UserFlags) -> list[str | Path]:
@@ -113,13 +111,3 @@ def _is_an_input(output: Output) -> UserError:
     return UserError(
         f"{output.path} is one of this command's inputs, and writing would overwrite it. Choose another {output.flag}."
     )
-
-
-def _note_path(path: Path) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "diptych")
-    return cache / f"written-{hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:24]}"
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,8 +1,6 @@
 """From resolved settings to the parts of a run."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +14,7 @@ from diptych.data.loader import Loader, make_loader
 from diptych.data.sources.source import Source
 from diptych.engine.resolve.inputs import pixel_format
 from diptych.engine.training.step import Stepper
+from diptych.engine.training.task import Task
 from diptych.models.backbones.blocks import train_last_blocks
 from diptych.models.backbones.encoders import get_encoder, probe_width, seed_weights
 from diptych.models.backbones.resnet_start import apply_start
@@ -23,9 +22,6 @@ from diptych.models.layers.norms import freeze_batch_norms, group_batch_norms
 from diptych.models.methods.base import Method
 from diptych.utils import hardware
 from diptych.utils.optim.schedules import Schedule
-
-if TYPE_CHECKING:
-    from diptych.engine.tasks import Task
 
 
 def build_encoder(settings: Settings, task: Task) -> nn.Module:
@@ -53,9 +49,9 @@ def build_encoder(settings: Settings, task: Task) -> nn.Module:
     return encoder.to(hardware.weight_dtype(settings.compute.precision))
 
 
-def build_method(settings: Settings, task: Task, encoder: nn.Module, classes: list[str]) -> Method:
+def build_method(settings: Settings, task: Task, encoder: nn.Module) -> Method:
     """The encoder with the method's heads, or with a classifier's, on the device."""
-    method = task.build_model(encoder, settings, classes)
+    method = task.build_model(encoder, settings)
     group_batch_norms(method, None if settings.layers.sbn else settings.layers.bn_group_size)
     dtype = hardware.weight_dtype(settings.compute.precision)
     return method.to(dist.get_device(), dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -10,10 +10,19 @@ from diptych.configs.settings import UserFlags
 from diptych.engine.report import page
 from diptych.engine.store.outputs import Output, only_appended
 from diptych.engine.store.run import config_file, metrics, report_data, search_file, skipped_files, tracked_runs
-from diptych.engine.store.run.checkpoint import BEST_ENCODER, NEWEST, PREVIOUS, read_checkpoint
+from diptych.engine.store.run.checkpoint import (
+    BEST,
+    BEST_ENCODER,
+    ENCODER,
+    LAST,
+    NEWEST,
+    PREVIOUS,
+    START,
+    read_checkpoint,
+)
 from diptych.engine.tracking import tracker
 
-WEIGHTS = (NEWEST, PREVIOUS, "encoder.pth", "best.pth", "last.pth", BEST_ENCODER)
+WEIGHTS = (NEWEST, PREVIOUS, ENCODER, BEST, LAST, START, BEST_ENCODER)
 LOGS = ("pretrain_log.txt", "stdout_backup.txt", "stderr_backup.txt", tracker.LOG_NAME)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import time
 from collections.abc import Iterator
 
 from diptych import dist
@@ -11,7 +12,7 @@ from diptych.configs.settings import Settings
 from diptych.data.feed import Feed
 from diptych.data.loader import Batch, Loader
 from diptych.engine.store.run.checkpoint import Checkpoint
-from diptych.engine.training.monitor import Scorer
+from diptych.engine.training.monitor import Monitor
 from diptych.engine.training.rank_status import RankStatus, share_status
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.saver import Diverged, Saver
@@ -29,13 +30,21 @@ class Trainer:
     """Steps count from 1, and step 0 is the starting weights. All ranks stop, score and save together."""
 
     def __init__(
-        self, settings: Settings, feed: Feed, stepper: Stepper, monitor: Scorer, logger: RunLogger, saver: Saver
+        self,
+        settings: Settings,
+        feed: Feed,
+        stepper: Stepper,
+        monitor: Monitor,
+        logger: RunLogger,
+        saver: Saver,
+        deadline: float | None = None,
     ) -> None:
         self.feed = feed  # moves a batch to the device and normalises it
         self.stepper = stepper  # takes one optimizer step
         self.monitor = monitor  # scores the encoder
         self.logger = logger  # records metrics
         self.saver = saver  # writes the checkpoint, the weights and the report
+        self.deadline = deadline  # of --budget_minutes, by time.monotonic
         self.stop = StopRequest()
         self.step = 0
         self.eval_every = settings.scoring.eval_every
@@ -82,6 +91,8 @@ class Trainer:
                 self._score_if_due()
                 self.saver.save_if_due(self.step)
                 profiler.step()
+                if self.step == self.last_step:
+                    break
 
     def _agree_to_go_on(self, batch: Batch | UserError) -> Batch:
         """Before each step the ranks share what only one of them may know, so that none stops alone."""
@@ -90,12 +101,16 @@ class Trainer:
         own_status = RankStatus(
             signal_number=self.stop.received,
             save_is_due=self.saver.interval_has_passed(),
+            time_is_up=self.deadline is not None and time.monotonic() >= self.deadline,
             unreadable=unreadable,
             error=str(error or ""),
         )
         status = share_status(own_status)
         if status.save_is_due:
             self.saver.request_save()
+        if status.time_is_up and self.step + 1 < self.last_step:
+            self.last_step = self.step + 1
+            log.info(f"The budget ends at step {self.last_step:,}. The same command again trains the remaining steps.")
         try:
             self.saver.skipped.add(status.unreadable)  # refuses to go on if there are too many
             if status.error or isinstance(batch, UserError):
@@ -115,8 +130,7 @@ class Trainer:
         modules = self.stepper.method.export_modules()
         with self.logger.timing("scoring"), self.stop.interrupting(modules["encoder"]):
             scores = self.monitor.score_run(modules, self.step, self.stop.check)
-        self.logger.log_scores(self.step, scores)
-        self.saver.after_scoring(self.step)
+        self.logger.log_scores(self.step, scores | self.saver.keep_best(self.step, scores))
 
 
 def _batches_or_error(loader: Loader) -> Iterator[Batch | UserError]:

@@ -16,8 +16,8 @@ from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, measure_images, resolve_backbone, resolve_inputs
 from diptych.engine.resolve.views import choose_views_by_appearance, resolve_views
 from diptych.engine.store.weights import Weights, apply_settings
-from diptych.engine.tasks import RunStart, Task
 from diptych.engine.training import budget
+from diptych.engine.training.task import RunStart, Task
 from diptych.models.methods.base import Method, RunSize
 from diptych.utils import hardware
 
@@ -33,6 +33,7 @@ RATES = {
     "muon_light": (0.02, 0.0, 0.05),
 }
 SCORING_SHARE = 0.05  # of the run's arithmetic
+FEWEST_SCORED = 500  # images
 TRIAL_STEPS = 1000  # the length of the throwaway run on which a budget's steps are timed
 
 
@@ -61,6 +62,7 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
     if "crop_share" not in flags:  # a download's suits its own training views, and not these
         draft.replace("crop_share", 1.0)
     task.begin(draft, source, RunStart(flags, weights, stats))
+    least_scores = continuing.LEAST_SCORES if continues else task.least_scores
     has_budget = "budget_minutes" in draft and "max_steps" not in draft
 
     def complete(draft: Draft, timed: bool = False) -> Draft:
@@ -77,12 +79,12 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
             continuing.choose_head_rate(draft)
         _resolve_optimizer(draft)
         if timed:
-            trial = complete(Draft(draft.values | {"max_steps": TRIAL_STEPS}))
-            draft.choose("max_steps", *budget.steps_within_budget(trial.settings(), task, source, started))
+            trial = complete(Draft({"eval_images": FEWEST_SCORED, **draft.values, "max_steps": TRIAL_STEPS})).settings()
+            draft.choose("max_steps", *budget.steps_within_budget(draft, trial, task, least_scores, started))
         _resolve_schedule(draft, task, len(source), uses_recipe)
         if continues:
             continuing.choose_backbone_rate(draft)
-        _resolve_intervals(draft, continuing.LEAST_SCORES if continues else task.least_scores)
+        _resolve_intervals(draft, least_scores)
         check_settings(draft.settings(), method, len(source))
         return draft
 
@@ -171,7 +173,9 @@ def _resolve_intervals(draft: Draft, least_scores: int) -> None:
     crops = ViewMaker.from_settings(draft.section(ViewSettings), size).crops
     view_area = sum(math.prod(crop_size) for crop_size, _ in crops) / math.prod(size)
     affordable = SCORING_SHARE * steps * draft["bs"] * (1 + 2 * view_area)  # in forward passes of one image
-    draft.choose("eval_images", int(min(5000, max(500, affordable / 3))), "so that scoring stays a small cost")
+    draft.choose(
+        "eval_images", int(min(5000, max(FEWEST_SCORED, affordable / 3))), "so that scoring stays a small cost"
+    )
     scores = min(20, max(least_scores, int(affordable / draft["eval_images"]) - 1))
     draft.choose("eval_every", math.ceil(steps / scores), "likewise")
     draft.choose("log_every", min(50, max(1, steps // 100)))

@@ -10,6 +10,7 @@ from diptych import dist
 class RankStatus(NamedTuple):
     signal_number: int  # 0 if there was no signal
     save_is_due: bool
+    time_is_up: bool  # that of --budget_minutes
     unreadable: list[tuple[str, str]]  # files, with their reasons
     error: str
 
@@ -22,6 +23,7 @@ def share_status(own: RankStatus) -> RankStatus:
     return RankStatus(
         signal_number=max(status.signal_number for status in everyone),
         save_is_due=any(status.save_is_due for status in everyone),
+        time_is_up=any(status.time_is_up for status in everyone),
         unreadable=[pair for status in everyone for pair in status.unreadable],
         error=next((status.error for status in everyone if status.error), ""),
     )

@@ -23,6 +23,7 @@ from diptych.engine.store.run.folder import RunFolder
 from diptych.engine.store.run.metrics import Row
 from diptych.engine.tracking.tracker import Tracker
 from diptych.engine.training.board_pictures import BoardPictures
+from diptych.engine.training.task import Task
 from diptych.models.methods.base import Metrics
 from diptych.utils import hardware
 from diptych.utils.console import find_timezone
@@ -34,7 +35,7 @@ log = logging.getLogger("diptych")
 T = TypeVar("T")
 
 WAITING_SHARE, WAITING_SECONDS = 0.3, 5.0  # a run that waits this much of its time, and this long, says so
-SHOWN_SCORES = ("val_miou", "val_top1", "val_balanced", "knn_top1", "raw_pixel_knn_top1", "effective_rank")
+SHOWN_SCORES = ("knn_top1", "raw_pixel_knn_top1", "effective_rank")  # after that of the task
 
 
 class RunLogger:
@@ -44,7 +45,7 @@ class RunLogger:
         self,
         folder: RunFolder,
         settings: Settings,
-        phase: str,
+        task: Task,
         images: int,
         checkpoint: Checkpoint | None,
         started: float,
@@ -54,14 +55,15 @@ class RunLogger:
         self.every = settings.logging.log_every
         self.batch = settings.schedule.bs
         self.steps = settings.schedule.max_steps
-        self.from_trained = settings.run.init_weight not in (None, "random")
+        self.from_trained = not settings.run.starts_untrained
+        self.best_by = task.report.best_by
         self.epoch_steps = images // self.batch
         self.scores = list(checkpoint.scores) if checkpoint else []
         self.origin = started - (checkpoint.seconds if checkpoint else 0.0)
         step = checkpoint.step if checkpoint else 0
         folder.write(lambda: metrics_file.rewind(folder.path, step, self.scores))
         board_folder = Path(settings.logging.tb_lg_dir or folder.path / "tensorboard_log")
-        self.board = TensorboardLogger(board_folder, phase, self.every, step)
+        self.board = TensorboardLogger(board_folder, task.command, self.every, step)
         self.pictures = BoardPictures(self.board, settings.scoring.eval_every)
         if checkpoint is None:
             folder.write(lambda: tracked_runs.forget(folder.path))
@@ -169,9 +171,7 @@ class RunLogger:
         self.board.set_step(step)
         self.board.update("eval", per_step=False, **scores)
         log.info(self.describe_scores())
-        if not any(
-            "val_top1" in each for each in self.scores
-        ):  # a classifier of two classes may rightly squeeze its features onto a line
+        if not self.best_by:  # a classifier of two classes may rightly squeeze its features onto a line
             self._warn_of_collapse(row)
             if self.from_trained and (warning := below_start_warning(self.scores)):
                 log.warning(warning)
@@ -197,10 +197,11 @@ class RunLogger:
         costs = ", ".join(f"{task} {seconds:.1f} s" for task, seconds in self.aside.items())
         log.info(f"{self.seconds:.0f} s in all; {costs}; peak {hardware.peak_memory_mb(dist.get_device()):.0f} MB.")
 
-    def describe_scores(self) -> str:
-        """The latest ones."""
-        row = self.scores[-1] if self.scores else {"step": 0}
-        return f"step {row['step']}, " + ", ".join(f"{name} {row[name]:.1f}" for name in SHOWN_SCORES if name in row)
+    def describe_scores(self, row: Row | None = None) -> str:
+        """Those of `row`, or the latest ones."""
+        row = row or (self.scores[-1] if self.scores else {"step": 0})
+        shown = [name for name in (self.best_by, *SHOWN_SCORES) if name and name in row]
+        return f"step {row['step']}, " + ", ".join(f"{name} {row[name]:.1f}" for name in shown)
 
     def _append(self, row: Row) -> None:
         self._write(lambda: metrics_file.append_row(self.folder.path, row))

@@ -1,6 +1,7 @@
 """When a run saves, and what: the checkpoint, the weights for use, and the report."""
 
 import logging
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -11,22 +12,38 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import SavingSettings
 from diptych.configs.settings import Settings, UserFlags
+from diptych.data.skipped import printable
 from diptych.data.sources.fingerprint import fingerprint
-from diptych.data.sources.source import Splits
+from diptych.engine.evaluation.scores import Metrics
 from diptych.engine.report import page
 from diptych.engine.report.health import best_row
-from diptych.engine.report.pictures import collect_report_data, patch_feature_rows, picture_rows
+from diptych.engine.report.pictures import picture_rows
+from diptych.engine.report.run_page import write_report
 from diptych.engine.resolve.resume import newer_flags
 from diptych.engine.store.run import report_data
-from diptych.engine.store.run.checkpoint import BEST_ENCODER, Checkpoint, SavedModel, save_checkpoint, save_weights
+from diptych.engine.store.run.checkpoint import (
+    BEST,
+    BEST_ENCODER,
+    ENCODER,
+    LAST,
+    START,
+    Checkpoint,
+    SavedModel,
+    is_whole,
+    save_checkpoint,
+    save_weights,
+)
 from diptych.engine.store.run.folder import RunFolder
+from diptych.engine.store.run.metrics import Row
 from diptych.engine.store.run.skipped_files import SkippedFiles
-from diptych.engine.tasks import Task
-from diptych.engine.training.monitor import Scorer
+from diptych.engine.store.weights.model_file import write_model
+from diptych.engine.training.monitor import Monitor
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.step import Stepper
+from diptych.engine.training.task import Task
 from diptych.models.layers.low_rank import merged
 from diptych.models.weights.folding import plain_state_dict
+from diptych.utils.files import atomic_write
 from diptych.utils.optim.schedules import is_due
 
 log = logging.getLogger("diptych")
@@ -53,25 +70,23 @@ class Saver:
         asked: UserFlags,
         settings: Settings,
         task: Task,
-        splits: Splits,
         stepper: Stepper,
-        monitor: Scorer,
+        monitor: Monitor,
         logger: RunLogger,
     ) -> None:
         self.folder = folder
         self.intervals = settings.saving
-        self.best_by = task.best_by
-        self.first_candidate = 0 if task.fits_its_head and not monitor.starts_untrained else 1  # step, for best.pth
+        self.settings = settings
+        self.task = task
         self.stepper = stepper
         self.monitor = monitor
         self.logger = logger
-        self.skipped = SkippedFiles(folder, splits, monitor.predictor.skipped)
+        self.skipped = SkippedFiles(folder, task.splits, monitor.predictor.skipped)
         # What a checkpoint says about the run.
         self.args = settings.flatten()  # every resolved setting
         self.given = asked.flatten()  # the flags of the first launch
-        self.classes = task.classes(splits.train)
         self.extras = task.extras()
-        self.fingerprint = dist.on_master(lambda: fingerprint(splits.train))
+        self.fingerprint = dist.on_master(lambda: fingerprint(task.splits.train))
         # When to save next.
         self.saved_step: int | None = None  # None while the folder's checkpoint lacks something
         self.requested = False
@@ -104,17 +119,44 @@ class Saver:
         if self.saved_step != step:
             self.save(step)
 
-    def after_scoring(self, step: int) -> None:
+    def keep_best(self, step: int, scores: Metrics) -> Metrics:
+        """Save the weights that a score has singled out. Returns what the row of that score should say of them.
+
+        The best.pth of a run with labels is its latest scored model, or the one of step 0 if training has not beaten
+        that. To pick among more steps would flatter the score.
+        """
         self.saved_step = None  # the checkpoint lacks this score
-        if step < self.first_candidate:
-            return
-        if self.best_by:
-            rows = [row for row in self.logger.scores if row["step"] >= self.first_candidate]
-            *earlier, latest = (row.get(self.best_by, -1.0) for row in rows)
-            if latest > max(earlier, default=-1.0):
-                self._save_model(step, "best.pth")
-        elif not self.monitor.starts_untrained and best_row(self.logger.scores)["step"] == step:
-            self._save_model(step, BEST_ENCODER)
+        row = {"step": step, **scores}
+        if not self.task.name:
+            if step and not self.settings.run.starts_untrained and best_row([*self.logger.scores, row]) is row:
+                self._save_model(row, BEST_ENCODER)
+            return {}
+        if step == 0 and not self.task.starts_as_a_model(self.settings):
+            return {}
+        start = self.folder.path / START
+        if step == 0 and not scores.get("joined"):
+            self._save_model(row, START)
+        best_step = step
+        if step and self.task.prefers_start(self.logger.scores[0], scores) and dist.on_master(start.exists):
+            best_step = 0
+        self._save_best(row, best_step)
+        is_last = step == self.stepper.schedule.steps
+        on_test_split = self.task.score_test_split(self.folder.path / BEST, self.settings) if is_last else {}
+        return {"best_step": best_step, **on_test_split}
+
+    def restore_weights(self, step: int) -> None:
+        """Write the files of a finished run again, from its checkpoint."""
+        self._save_weights(step)
+        row = self.logger.scores[-1]
+        if self.task.name and not dist.on_master(lambda: is_whole(self.folder.path / BEST)):
+            best_step = row.get("best_step", step)
+            if best_step != step and not dist.on_master(lambda: is_whole(self.folder.path / START)):
+                raise UserError(
+                    f"{self.folder.path / BEST} and {START} are damaged, and the checkpoint does not hold their linear "
+                    f"head. Restore one of them, or give {self.folder.path / LAST} as --init_weight."
+                )
+            self._save_best(row, best_step)
+        self.write_report()
 
     def end_launch(self, step: int) -> None:
         """Save and report, whether or not this is also the end of the run."""
@@ -134,6 +176,9 @@ class Saver:
             self.write_report()
             raise Diverged(step, self.folder.path)
         started = time.monotonic()
+        if (start_model := self.task.start_model) is not None:
+            self.folder.write(lambda: write_model(self.folder.path / START, start_model))
+            self.task.start_model = None
         if self._run_is_finished():
             self._save_weights(step)
             self.write_report()
@@ -152,14 +197,16 @@ class Saver:
         def write() -> str:
             views = self.logger.pictures.sample_views
             if views or not (self.folder.path / page.FILE_NAME).exists():  # a launch without a step has no views
-                content = collect_report_data(self.monitor, views, self.fingerprint["count"])
+                best_step = self.logger.scores[-1].get("best_step")
+                content = self.monitor.report_data(self.stepper.method.encoder, best_step)
+                content["images"] = self.fingerprint["count"]
+                content["views"] = list(picture_rows({str(number): view for number, view in enumerate(views)}).values())
                 content["method_pictures"] = picture_rows(self.logger.pictures.method_pictures)
-                content["patch_features"] = patch_feature_rows(self.monitor, self.stepper.method.encoder)
                 report_data.save(self.folder.path, content)
-            return page.write_report(self.folder.path).headline
+            return write_report(self.folder.path, self.task.report).headline
 
         if self.logger.scores:
-            log.info(dist.on_master(write))
+            log.info(printable(dist.on_master(write)))
 
     def _run_is_finished(self) -> bool:
         return self.logger.has_scores_for(self.stepper.schedule.steps)
@@ -185,21 +232,37 @@ class Saver:
     def _save_weights(self, step: int) -> None:
         encoder = self.stepper.method.export_modules()["encoder"]
         with self.logger.timing("saving"):
-            self.folder.write(lambda: save_weights(plain_state_dict(encoder), self.folder.path / "encoder.pth"))
-            if self.best_by:
-                self._save_model(step, "last.pth")
+            self.folder.write(lambda: save_weights(plain_state_dict(encoder), self.folder.path / ENCODER))
+            if self.task.name:
+                self._save_model({"step": step}, LAST)
             self.skipped.write()
 
-    def _save_model(self, step: int, name: str) -> None:
+    def _save_best(self, row: Row, best_step: int) -> None:
+        def copy_start() -> None:
+            with (self.folder.path / START).open("rb") as start, atomic_write(self.folder.path / BEST) as file:
+                shutil.copyfileobj(start, file)
+
+        if best_step:
+            self._save_model(row, BEST)
+        else:
+            self.folder.write(copy_start)
+
+    def _save_model(self, row: Row, name: str) -> None:
+        """`row` has the step, and its scores if the logger does not have them yet."""
+        step = row["step"]
         module = merged(self.stepper.method.export_modules().state_dict())
         scored = self.monitor.latest.get("extras", {}) if self.monitor.latest.get("step") == step else {}
-        saved = SavedModel(**self._metadata(step), module=module, extras=self.extras | scored)
+        metadata = self._metadata(step)
+        if row.keys() != {"step"}:
+            metadata["performance_desc"] = self.logger.describe_scores(row)
+        saved = SavedModel(**metadata, module=module, extras=self.extras | scored)
         self.folder.write(lambda: save_checkpoint(saved.to_dict(), self.folder.path / name))
 
     def _metadata(self, step: int) -> dict[str, Any]:
         return {
             "args": self.args,
-            "classes": self.classes,
+            "task": self.task.name,
+            "classes": self.task.classes(),
             "step": step,
             "epoch": step // self.logger.epoch_steps,
             "performance_desc": self.logger.describe_scores(),

@@ -23,7 +23,7 @@ YES, NO = torch.tensor(True), torch.tensor(False)
 
 def tiny_method(name, **settings):
     settings, task = resolved(method=name, momentum=0.9, queue_size=6, **settings), get_task(name)
-    return build_method(settings, task, build_encoder(settings, task), [])
+    return build_method(settings, task, build_encoder(settings, task))
 
 
 def assert_same_function(found, expected, inputs):

@@ -24,7 +24,7 @@ MAE = {"mask": 0.75, "decoder_width": 32, "decoder_depth": 1}
 def make_stepper(method, **flags):
     settings = resolved(**{"method": method, "model": TINY_VIT, "precision": "fp64", "bn_group_size": 8} | flags)
     task = get_task(method)
-    return build_stepper(settings, build_method(settings, task, build_encoder(settings, task), []), 64)
+    return build_stepper(settings, build_method(settings, task, build_encoder(settings, task)), 64)
 
 
 def random(*shape, seed=0):

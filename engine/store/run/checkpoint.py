@@ -17,6 +17,9 @@ from diptych.utils.files import atomic_write
 log = logging.getLogger("diptych")
 FORMAT_VERSION = 1
 NEWEST, PREVIOUS = "checkpoint.pth", "checkpoint.prev.pth"
+BEST, LAST = "best.pth", "last.pth"  # of a run with labels: the model that it stands for, and that of its latest save
+START = "start.pth"  # its model of step 0, if that is already one to use
+ENCODER = "encoder.pth"  # the backbone alone, as a bare state dict
 BEST_ENCODER = "best_encoder.pth"  # a SavedModel: the best-scoring step of a pretraining run from trained weights
 
 
@@ -31,6 +34,7 @@ class SavedModel:
     args: dict[str, Any]  # the resolved settings, flattened
     module: dict[str, torch.Tensor]
     classes: list[str] | None  # None unless it is a classifier or a segmenter
+    task: str | None = None  # what its head is for, if it has one: a key of TASKS
     step: int = 0
     epoch: int = 0
     performance_desc: str = ""  # the latest scores, as text
@@ -38,12 +42,14 @@ class SavedModel:
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        derived = {"arch": self.args["model"], "input_size": self.args["input_size"], "is_pretrain": not self.classes}
+        derived = {"arch": self.args["model"], "input_size": self.args["input_size"], "is_pretrain": not self.task}
         return vars(self) | derived
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:
         """A key that is newer than the file gets its default."""
+        if "task" not in content and content.get("classes"):
+            content = content | {"task": "masks" if "legend" in content.get("extras", {}) else "classes"}
         return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content})
 
 
@@ -107,11 +113,7 @@ def _on_cpu(value: Any) -> Any:
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     """Open one of our files. torch.load checks no CRC, so a flipped bit would load in silence."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if member := archive.testzip():
-                raise ValueError(f"the checksum of {member} is wrong")
-            if any(entry.external_attr & 0x10 for entry in archive.infolist()):  # torch would not read such an entry
-                raise ValueError("its table of contents is altered")
+        _check_archive(path)
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise UserError(f"Cannot open the checkpoint {path}: {error.strerror}. Check the path.") from None
@@ -122,6 +124,23 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} is no Diptych checkpoint. To start from its weights, give it as --init_weight.")
     _check_version(state["format_version"], path)
     return state
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a file that torch.save wrote is there, and as it was written."""
+    try:
+        _check_archive(path)
+    except Exception:  # damage shows as nearly any exception
+        return False
+    return True
+
+
+def _check_archive(path: str | Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        if member := archive.testzip():
+            raise ValueError(f"the checksum of {member} is wrong")
+        if any(entry.external_attr & 0x10 for entry in archive.infolist()):  # torch would not read such an entry
+            raise ValueError("its table of contents is altered")
 
 
 def _check_version(version: Any, path: str | Path) -> None:

@@ -39,7 +39,7 @@ def is_training_row(row: Row) -> bool:
 
 
 def is_score_row(row: Row) -> bool:
-    return "effective_rank" in row or "val_miou" in row
+    return not is_training_row(row) and ("seconds" in row or "effective_rank" in row)
 
 
 def rewind(folder: Path, step: int, scores: Sequence[Row]) -> None:
@@ -59,7 +59,7 @@ def is_own(path: Path) -> bool:
     rows = _read(path.parent)
     if not rows:
         return not path.stat().st_size
-    return any("command" in row or is_score_row(row) or "images_per_sec" in row for row in rows)
+    return any("command" in row or "format_version" in row or "images_per_sec" in row for row in rows)
 
 
 def _read(folder: Path) -> list[Row]:

@@ -11,6 +11,11 @@ from diptych.configs.settings import without_retired
 from diptych.engine.store.run.checkpoint import read_checkpoint, save_checkpoint
 
 FILE_NAME = "search.pth"
+TRAINED_TITLES = {
+    "scratch": "a small network trained on your images",
+    "continued": "a pretrained network adapted to your images",
+}
+LAYERS = {"last": "last layer", "layers": "several layers", "both": "several layers and the last"}
 
 
 @dataclass
@@ -29,7 +34,16 @@ class Candidate:
 
     @property
     def name(self) -> str:
+        """Its key in `Search.chosen`."""
         return "raw pixels" if self.kind == "pixels" else f"{self.source} at {self.size} px, {self.features}"
+
+    @property
+    def title(self) -> str:
+        """For people."""
+        if self.kind == "pixels":
+            return self.name
+        network = TRAINED_TITLES[self.source] if self.kind == "trained" else self.source
+        return f"{network} ({self.size} px, {LAYERS[self.features]})"
 
     @property
     def width(self) -> int:
@@ -51,6 +65,7 @@ class Search:
     inputs: dict[str, Any] = field(default_factory=dict)  # of the image that all candidates start from
     views: dict[str, Any] = field(default_factory=dict)  # the flags that were chosen for the data
     probe: dict[str, Any] = field(default_factory=dict)  # the names and labels of the images that are scored
+    data: dict[str, Any] = field(default_factory=dict)  # the fingerprint of the training images
     notes: list[str] = field(default_factory=list)  # what was chosen, and why
     candidates: list[Candidate] = field(default_factory=list)
     frozen_done: bool = False
@@ -58,6 +73,10 @@ class Search:
     chosen: dict[str, int] = field(default_factory=dict)  # each part's name, and how often it is repeated
     scores: dict[str, float] = field(default_factory=dict)  # of the result and its baselines
     finished: bool = False
+
+    @property
+    def parts(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.name in self.chosen]
 
 
 def write_search(folder: Path, search: Search) -> None:

@@ -23,13 +23,16 @@ class DownloadFailed(UserError):
 
 @dataclass(frozen=True)
 class Weights:
+    """A model as it is stored: tensors and plain values. `engine/inference/` builds a `Model` from it."""
+
     origin: str  # for messages
     settings: dict[str, Any] = field(default_factory=dict)  # the values of SETTINGS that W knows
     backbone: State | None = None  # None for `random`
     module: State | None = None  # the method's whole state, if W is ours or SparK's
     method: str | None = None
+    task: str | None = None  # what the head is for: a key of TASKS
     classes: list[str] | None = None
-    head: State | None = None  # a classifier's Linear, which gives calibrated logits, or a segmenter's decoder
+    head: State | None = None  # a classifier's gives calibrated logits
     extras: dict[str, Any] = field(default_factory=dict)  # see SavedModel
     standardized: bool = False  # the backbone was trained with weight standardization, and is not folded
     inferred: bool = False  # `model` comes from shapes, which other architectures may share

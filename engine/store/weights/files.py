@@ -67,7 +67,9 @@ def belongs_to_run(path: Path) -> bool:
     if (path.parent / "search.pth").exists():
         return path.name in ("joined.pth", "search.pth")
     is_run = (path.parent / "config.yaml").exists() and any((path.parent / name).exists() for name in RUN_FILES)
-    return is_run and (path.name in (*RUN_FILES, "config.yaml", "metrics.jsonl") or path.match("checkpoint*.pth"))
+    return is_run and (
+        path.name in (*RUN_FILES, "start.pth", "config.yaml", "metrics.jsonl") or path.match("checkpoint*.pth")
+    )
 
 
 def read_file(path: Path) -> Any:

@@ -60,7 +60,9 @@ def read_timm_folder(folder: Path) -> Weights:
         raise UserError(
             f"{folder / 'config.json'} is not a timm model's ({error!r}). Give the weights file itself, and --model."
         ) from error
-    return Weights(f"{folder} (timm folder)", settings, tensors, classes=classes, head=head)
+    return Weights(
+        f"{folder} (timm folder)", settings, tensors, task="classes" if head else None, classes=classes, head=head
+    )
 
 
 def _model_name(config: dict[str, Any]) -> str:

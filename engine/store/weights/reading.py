@@ -4,11 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from diptych.configs.errors import UserError
-from diptych.engine.store.run.checkpoint import as_saved_model
 from diptych.engine.store.weights.base import Weights
 from diptych.engine.store.weights.files import RUN_FILES, read_file
 from diptych.engine.store.weights.from_checkpoint import read_foreign_checkpoint
-from diptych.engine.store.weights.from_run import read_own_checkpoint
 from diptych.engine.store.weights.from_timm import download_timm, read_timm_folder
 from diptych.engine.store.weights.from_transformers import (
     WEIGHT_FILES,
@@ -16,7 +14,7 @@ from diptych.engine.store.weights.from_transformers import (
     is_transformers_folder,
     read_transformers_folder,
 )
-from diptych.engine.store.weights.joined_file import is_joined, read_joined
+from diptych.engine.store.weights.model_file import read_model
 from diptych.models.backbones.names import standardized_name
 
 
@@ -66,9 +64,6 @@ def _from_path(path: Path) -> Weights:
             f"--init_weight {path} does not exist. Give a run folder, a file of weights, hf:NAME, timm:NAME or random."
         )
     content = read_file(path)
-    if is_joined(content):
-        return read_joined(path, content)
-    saved = as_saved_model(content, path)
-    if saved and choice is None:
-        return read_own_checkpoint(path, saved)
+    if choice is None and (own := read_model(path, content)):
+        return own
     return read_foreign_checkpoint(path, content, choice)

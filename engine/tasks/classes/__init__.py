@@ -1,1 +1,1 @@
-"""What `linear`, `finetune` and `predict` share: the linear head, its confidence, and cross-validation."""
+"""A class for each image: `linear` and `finetune`."""

@@ -9,44 +9,62 @@ from torch import nn
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
-from diptych.configs.settings import Settings, fill
+from diptych.configs.settings import Settings, UserFlags, fill
 from diptych.data.sources.source import Source, Splits
-from diptych.engine.evaluation.features import checked_run
-from diptych.engine.evaluation.monitor import Monitor, ScoredImages, classifier_images
+from diptych.data.targets import read_classes
 from diptych.engine.evaluation.probe import MOST_FOR_CHOOSING, Examples, fit_head
-from diptych.engine.evaluation.splits import FOLDS, open_labelled, stratified_sample
-from diptych.engine.inference.predictor import Predictor, join
-from diptych.engine.resolve import supervised
+from diptych.engine.evaluation.sampling import stratified_sample
+from diptych.engine.evaluation.scores import Metrics
+from diptych.engine.evaluation.splits import groups_of
+from diptych.engine.inference.building import load_frozen, suited_to_flags
+from diptych.engine.inference.model import Model
+from diptych.engine.inference.predictor import join
 from diptych.engine.resolve.draft import Draft
+from diptych.engine.results import Predictions
 from diptych.engine.store.run.checkpoint import Checkpoint
-from diptych.engine.store.weights import Weights
-from diptych.engine.tasks.classes.cross_validation import CrossValidatedMonitor
+from diptych.engine.store.weights import Weights, seeing_whole_images
+from diptych.engine.store.weights.base import READING_SETTINGS
+from diptych.engine.tasks.classes import answers
+from diptych.engine.tasks.classes.linear import LinearClassifier, fit_linear
+from diptych.engine.tasks.classes.monitor import ClassifierMonitor, CrossValidatedMonitor
 from diptych.engine.tasks.classes.network import Classifier
-from diptych.engine.training.task import RunStart, Task
+from diptych.engine.tasks.classes.report import REPORT
+from diptych.engine.tasks.classes.rules import choose_for_classifier
+from diptych.engine.tasks.shared.model_task import ModelTask
+from diptych.engine.training.task import RunStart
 from diptych.models.backbones.features import with_features
 from diptych.models.methods.base import Method
 
 log = logging.getLogger("diptych")
 
 
-class Classification(Task):
-    name = "finetune"
+class Classification(ModelTask):
     model_class = Classifier
+    report = REPORT
     least_scores = 3
-    best_by = "val_top1"
-    fits_its_head = True
-    splits: Splits
+    may_cross_validate = True
+    on_joined_encoder: LinearClassifier | None = None
 
-    def open_splits(self, data: DataSettings, seed: int) -> Splits:
-        self.splits = open_labelled(data, seed, may_cross_validate=True)
-        return self.splits
+    def read_targets(self, data: DataSettings) -> Splits:
+        return read_classes(data)
 
-    def begin(self, draft: Draft, source: Source, given: RunStart) -> None:
-        draft.choose("folds", 0 if self.splits.val else FOLDS)
-        if self.splits.val is None:
-            self.trainings = 1 + draft["folds"]
+    def begin(self, draft: Draft, source: Source, start: RunStart) -> None:
+        draft.choose("folds", len(self.splits.folds))
+        if self.splits.folds:
+            self.trainings = 1 + len(self.splits.folds)
             draft.choose("eval_every", 0)
-        supervised.choose_for_classifier(draft, source, given.flags, given.weights, given.stats)
+        choose_for_classifier(draft, source, start)
+        if start.weights.joined:
+            self._fit_on_joined_encoder(start)
+
+    def _fit_on_joined_encoder(self, start: RunStart) -> None:
+        """Only one of its networks is trained. So that must beat what `linear` makes of them all, or is not used."""
+        used = (*READING_SETTINGS, "dataloader_workers")
+        flags = seeing_whole_images({name: start.flags[name] for name in used if name in start.flags}, start.weights)
+        weights = suited_to_flags(start.weights, flags)
+        log.info("Fitting a linear classifier on the whole joined encoder. The run keeps that unless it does better.")
+        self.on_joined_encoder = fit_linear(load_frozen(flags, weights, self.splits.train), self.splits)
+        self.start_model = self.on_joined_encoder.on(weights)
 
     def resume(self, checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
         if checkpoint.classes != source.classes:
@@ -56,34 +74,55 @@ class Classification(Task):
                 "Restore them, or finetune into a new --exp_dir."
             )
 
-    def scored_images(self, splits: Splits, settings: Settings) -> ScoredImages:
-        return classifier_images(splits, settings.scoring.eval_images)
+    def build_model(self, encoder: nn.Module, settings: Settings) -> Method:
+        counts = np.bincount(self.splits.train.labels, minlength=len(self.classes())).tolist()
+        return Classifier(encoder, fill(Classifier.settings_class, settings.values()), self.classes(), counts)
 
-    def build_monitor(self, splits: Splits, settings: Settings) -> Monitor:
-        if splits.val is None:
-            return CrossValidatedMonitor(splits.train, settings, self)
-        return Monitor(self.scored_images(splits, settings), settings)
+    def count_scored(self, settings: Settings, scorings: int) -> tuple[int, int]:
+        train, val, test = (len(side or ()) for side in (self.splits.train, self.splits.val, self.splits.test))
+        if self.splits.folds:  # each fold fits a head, and is scored twice
+            return (len(self.splits.folds) + 4) * train + test, train + test
+        each_time = min(train, settings.scoring.eval_images) + val
+        return min(train, MOST_FOR_CHOOSING) + scorings * each_time + test, each_time + test
 
-    def build_model(self, encoder: nn.Module, settings: Settings, classes: list[str]) -> Method:
-        counts = np.bincount(self.splits.train.labels, minlength=len(classes)).tolist()
-        return Classifier(encoder, fill(Classifier.settings_class, settings.values()), classes, counts)
+    def build_monitor(self, settings: Settings) -> ClassifierMonitor:
+        return (CrossValidatedMonitor if self.splits.folds else ClassifierMonitor)(
+            self, settings, self.on_joined_encoder
+        )
 
     def start_head(self, model: Any, weights: Weights, source: Source, settings: Settings) -> None:
         """As `linear` would fit it. A random head's gradients would spoil the features (Kumar and others, 2022)."""
-        if (
-            weights.head
-            and weights.classes == source.classes
-            and weights.settings.get("features", "last") == model.features
-        ):
+        has_same_features = weights.settings.get("features", "last") == model.features
+        if weights.head and weights.classes == source.classes and has_same_features and weights.module:
             return  # the weights came with a head for these classes
         sample = source.subset(stratified_sample(source.labels, MOST_FOR_CHOOSING))
-        predictor = Predictor(settings.inputs, settings.compute)
-        found = join(checked_run(predictor, with_features(model.encoder, model.features), sample))
+        found = join(self.build_predictor(settings).checked_run(with_features(model.encoder, model.features), sample))
         sample = sample.subset(found["indices"].numpy())
-        examples = Examples.of(found["features"].numpy(), sample.labels, sample.groups, len(source.classes))
+        examples = Examples.of(found["features"].numpy(), sample.labels, groups_of(sample), len(source.classes))
         fit = dist.on_master(lambda: fit_head(examples))
         model.head.load_state_dict(fit.head.state_dict(fit.temperature))
         log.info(f"The head starts as a linear classifier that was fitted on {len(sample):,} images.")
 
-    def classes(self, source: Source) -> list[str]:
-        return list(source.classes)
+    def starts_as_a_model(self, settings: Settings) -> bool:
+        return not settings.run.starts_untrained
+
+    def prefers_start(self, start_scores: Metrics, scores: Metrics) -> bool:
+        if "linear_top1" in start_scores:
+            return scores.get("val_top1", -1.0) < start_scores["linear_top1"]
+        return bool(start_scores.get("joined"))  # with no score, nothing shows that one network does better
+
+    def classes(self) -> list[str]:
+        return list(self.splits.train.classes)
+
+    def build_head(self, weights: Weights, encoder: nn.Module) -> answers.ClassHead:
+        return answers.ClassHead(weights)
+
+    def score(self, model: Model, source: Source) -> Metrics:
+        results = answers.classify(model, source)
+        return answers.score_classes(results, source.subset(results["indices"].numpy()))
+
+    def predict(self, model: Model, source: Source, asked: UserFlags) -> Predictions:
+        return answers.predict(model, source, asked)
+
+
+TASK = Classification

@@ -1,1 +1,1 @@
-"""What `segment` needs beside the loop: its data, its predictions and its scores."""
+"""A class for each pixel: `segment`."""

@@ -1,6 +1,7 @@
 """Learning without labels: from the images alone, or from a teacher."""
 
 import logging
+from collections.abc import Collection
 
 import numpy as np
 from torch import nn
@@ -13,10 +14,13 @@ from diptych.data.sources.account import log_account
 from diptych.data.sources.bundled import open_bundled
 from diptych.data.sources.fingerprint import describe_changes
 from diptych.data.sources.source import Source, Splits
-from diptych.engine.evaluation.monitor import Monitor, ScoredImages, pretraining_images
+from diptych.engine.inference.predictor import CALIBRATION_IMAGES, Predictor
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.store.run.checkpoint import Checkpoint
+from diptych.engine.tasks.pretraining.report import REPORT
+from diptych.engine.tasks.pretraining.scored_images import choose_scored_images
 from diptych.engine.tasks.pretraining.teacher import Teacher, numbered
+from diptych.engine.tasks.shared.knn_monitor import KnnMonitor
 from diptych.engine.training.task import RunStart, Task
 from diptych.models.methods import get_method
 from diptych.models.methods.base import Method
@@ -26,28 +30,33 @@ log = logging.getLogger("diptych")
 
 
 class Pretraining(Task):
-    name = "pretrain"
+    command = "pretrain"
+    report = REPORT
     least_scores = 1
 
     def __init__(self, method: str) -> None:
         self.model_class = get_method(method)
 
-    def open_splits(self, data: DataSettings, seed: int) -> Splits:
+    def open_splits(self, data: DataSettings, seed: int, learned: Collection[str] = ()) -> Splits:
         if data.data_path:
-            return open_images(data)
-        log.info("No --data_path: training on the bundled cut of Fashion-MNIST. This is a demo, not a benchmark.")
-        splits = open_bundled()
-        log_account(splits)
-        return splits
+            self.splits = open_images(data)
+        else:
+            log.info("No --data_path: training on the bundled cut of Fashion-MNIST. This is a demo, not a benchmark.")
+            self.splits = open_bundled()
+            log_account(self.splits)
+        return self.splits
 
-    def build_model(self, encoder: nn.Module, settings: Settings, classes: list[str]) -> Method:
-        return self.model_class(encoder, fill(self.model_class.settings_class, settings.values()))
+    def count_scored(self, settings: Settings, scorings: int) -> tuple[int, int]:
+        images = settings.scoring.eval_images
+        images = images if settings.data.eval_path else min(images, len(self.splits.all))
+        return scorings * images + min(images, CALIBRATION_IMAGES) * settings.run.starts_untrained, images
 
-    def scored_images(self, splits: Splits, settings: Settings) -> ScoredImages:
-        return pretraining_images(splits, settings.data, settings.scoring.eval_images, settings.run.seed)
+    def build_predictor(self, settings: Settings) -> Predictor:
+        return Predictor(settings.inputs, settings.compute, quick_decoding=True)
 
-    def build_monitor(self, splits: Splits, settings: Settings) -> Monitor:
-        return Monitor(self.scored_images(splits, settings), settings)
+    def build_monitor(self, settings: Settings) -> KnnMonitor:
+        images = choose_scored_images(self.splits, settings.data, settings.scoring.eval_images, settings.run.seed)
+        return KnnMonitor(images, settings, self.build_predictor(settings))
 
 
 class Distillation(Pretraining):
@@ -56,7 +65,7 @@ class Distillation(Pretraining):
     targets: DistillTargets
     teacher: Teacher | None = None  # None where the targets are cached
 
-    def begin(self, draft: Draft, source: Source, given: RunStart) -> None:
+    def begin(self, draft: Draft, source: Source, start: RunStart) -> None:
         teacher = Teacher(draft["teacher"], draft.section(ComputeSettings), source)
         self.targets = teacher.fit_targets(draft)
         self.teacher = None if draft["teacher_cache"] else teacher
@@ -74,7 +83,7 @@ class Distillation(Pretraining):
     def with_targets(self, source: Source) -> Source:
         return source if self.teacher else numbered(source)
 
-    def build_model(self, encoder: nn.Module, settings: Settings, classes: list[str]) -> Method:
+    def build_model(self, encoder: nn.Module, settings: Settings) -> Method:
         network = self.teacher.beside_student(settings.inputs) if self.teacher else None
         return self.model_class(
             encoder, fill(self.model_class.settings_class, settings.values()), self.targets, network

@@ -5,13 +5,13 @@ import logging
 import time
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import ComputeSettings, InputSettings
 from diptych.data.sources.source import Source
+from diptych.engine.evaluation.features import principal_axes
 from diptych.engine.inference.building import build_frozen, prepare_for_inference
 from diptych.engine.inference.predictor import Predictor, Results
 from diptych.engine.resolve.draft import Draft
@@ -39,8 +39,8 @@ class Teacher:
         self.name = name
         self.source = source
         network, self.inputs = build_frozen({}, weights, source, hardware.weight_dtype(compute.precision))
-        self.network = prepare_for_inference(network)
-        self.predictor = Predictor(self.inputs, compute)
+        self.network = prepare_for_inference(network, dist.get_device())
+        self.predictor = Predictor(self.inputs, compute, quick_decoding=True)
 
     def fit_targets(self, draft: Draft) -> DistillTargets:
         """Also decides on --teacher_cache, by how long the teacher took over a sample."""
@@ -100,11 +100,9 @@ def main_axes(features_nd: Tensor, count: int) -> tuple[Tensor, Tensor]:
         raise UserError("The teacher does not tell these images apart. Look at them with check, or change --teacher.")
     mean_d = features_nd.mean(0)
     scale_d = features_nd.std(0) + 1e-3 * features_nd.std(0).mean()
-    _, strengths_r, axes_rd = torch.linalg.svd((features_nd - mean_d) / scale_d, full_matrices=False)
-    kept = min(count, int((strengths_r > 1e-4 * strengths_r[0]).sum()))
-    axes_rd = axes_rd[:kept] * axes_rd[:kept].sum(1, keepdim=True).sign()  # or rounding would choose the signs
-    spread = (strengths_r[:kept].square().sum() / (len(features_nd) * count)).sqrt()
-    return mean_d, nn.functional.pad(axes_rd.T / scale_d[:, None] / spread, (0, count - kept))
+    axes_kd, strengths_k = principal_axes((features_nd - mean_d) / scale_d, count)
+    spread = (strengths_k.square().sum() / (len(features_nd) * count)).sqrt()
+    return mean_d, nn.functional.pad(axes_kd.T / scale_d[:, None] / spread, (0, count - len(axes_kd)))
 
 
 def _caching_pays(images: int, pass_minutes: float, budget_minutes: float | None) -> tuple[bool, str]:

@@ -159,7 +159,7 @@ def test_bad_requests_are_refused_and_nothing_is_written(images, blind, tmp_path
     base = {"exp_dir": tmp_path / "run", "data_path": images, "budget_minutes": 1}
     for changes, message in [
         ({"budget_minutes": None}, "needs --budget_minutes"),
-        ({"base_lr": 0.1}, "chooses --base_lr itself"),
+        ({"base_lr": 0.1}, "auto does not use --base_lr"),
         ({"init_weight": "nowhere"}, "does not exist"),
         ({"eval_path": images / "val/a"}, "has no labels"),
         ({"eval_path": make_images(tmp_path / "few", 1)}, "two or more images in each"),

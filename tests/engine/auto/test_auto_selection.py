@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from diptych.engine.auto import plan, selection
+from diptych.engine.auto.report import judge_search
 from diptych.engine.evaluation.few_labels import kernel
-from diptych.engine.report.search_page import judge_search
 from diptych.engine.store.run.search_file import Candidate, Search
 
 LABELS = np.repeat(np.arange(4), 30)
+KNOWN = selection.Labels(LABELS, np.arange(120))
 
 
 def candidate(source, signal, seed, width=32, kind="trained", labels=LABELS):
@@ -24,7 +25,9 @@ def candidate(source, signal, seed, width=32, kind="trained", labels=LABELS):
 
 def test_equals_are_joined_and_noise_is_left_out():
     (first, _), (second, _), (noise, _) = candidate("a", 0.35, 1), candidate("b", 0.35, 2), candidate("noise", 0, 3)
-    assert selection.choose([first, second, noise], LABELS).keys() == {first.name, second.name}
+    for entry in (first, second, noise):
+        entry.score = selection.cross_validated(entry.kernel, KNOWN)
+    assert selection.choose([first, second, noise], KNOWN).keys() == {first.name, second.name}
 
 
 @pytest.mark.parametrize(("second_score", "continued"), [(41.0, "first"), (45.0, "second")])
@@ -48,9 +51,23 @@ def test_the_best_of_many_useless_candidates_is_reported_at_chance():
         noise = [candidate("one network", 0, 100 * trial + n, kind="download")[0] for n in range(12)]
         for size, entry in enumerate(noise):
             entry.size = size
-        flattered.append(max(selection.cross_validated(entry.kernel, LABELS) for entry in noise))
-        reported.append(100 * selection.nested_answers(noise, LABELS)[0]["result"].mean())
+        flattered.append(max(selection.cross_validated(entry.kernel, KNOWN) for entry in noise))
+        reported.append(100 * selection.nested_answers(noise, KNOWN)[0]["result"].mean())
     assert np.mean(flattered) > 28 and abs(np.mean(reported) - 25) < 2.5
+
+
+def test_copies_of_images_whose_labels_mean_nothing_score_at_chance():
+    groups = np.repeat(np.arange(40), 3)
+    memory, _ = candidate("a", 0, 0, labels=groups % 4)
+    memory.kernel = memory.kernel[groups * 3][:, groups * 3]
+    by_image, by_group = (selection.Labels(groups % 4, kept_whole) for kept_whole in (np.arange(120), groups))
+    assert (
+        selection.cross_validated(memory.kernel, by_image)
+        > 55
+        > 40
+        > selection.cross_validated(memory.kernel, by_group)
+    )
+    assert selection.nested_answers([memory], by_group)[0]["result"].mean() < 0.4
 
 
 @pytest.mark.parametrize(
@@ -67,7 +84,8 @@ def test_the_verdict_leads_with_the_users_other_choice(download, pixels, chosen,
     scores = {"few_label_top1": 80.0}
     for name, (gain, margin) in {"download": download, "pixels": pixels}.items():
         scores |= {f"{name}_top1": 80.0 - gain, f"{name}_gain": gain, f"{name}_margin": margin}
-    candidates = {source: candidate(source, 0, 0, kind=source)[0] for source in ("download", "trained")}
+    candidates = {kind: candidate("scratch", 0, 0, kind=kind)[0] for kind in ("download", "trained")}
+    candidates["download"].source = "hf:x"
     search = Search({}, candidates=list(candidates.values()), chosen={candidates[chosen].name: 1}, scores=scores)
     search.probe = {"labels": LABELS.tolist()}
     verdict = judge_search(Path("run"), search)

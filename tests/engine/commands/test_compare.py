@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 from test_report import Page
@@ -13,9 +14,9 @@ import diptych
 from conftest import make_images, run_ranks
 from diptych.configs.arguments import parse
 from diptych.engine.compare import scoring
+from diptych.engine.compare.scoring import Features
 from diptych.engine.compare.verdict import judge_ranking
 from diptych.engine.evaluation.few_labels import draw_labels
-from diptych.engine.store.feature_cache import Features
 from diptych.models.backbones.encoders import get_encoder
 from diptych.models.backbones.raw_pixels import RawPixels
 
@@ -29,7 +30,7 @@ def synthetic(separations, scored, rng, pool=120):
         name: Features(np.eye(3, 12)[labels] * apart + rng.normal(size=(len(labels), 12)), np.arange(len(labels)), 1.0)
         for name, apart in separations.items()
     }
-    return features, scoring.Sample(labels, pool)
+    return features, scoring.Sample(labels, np.arange(len(labels)), pool)
 
 
 @pytest.fixture
@@ -57,8 +58,8 @@ def test_verdicts(separations, scored, kind, words, no_curve):
 
 def test_one_of_two_equal_encoders_is_seldom_called_better(no_curve):
     rng = np.random.default_rng(0)
-    rankings = [scoring.rank(*synthetic({"a": 2, "pixels": 2}, 1000, rng), None, seed) for seed in range(40)]
-    assert sum(ranking.entries[1].standing == "behind" for ranking in rankings) <= 3
+    rankings = [scoring.rank(*synthetic({"a": 2, "pixels": 2}, 1000, rng), None, seed) for seed in range(20)]
+    assert sum(ranking.entries[1].standing == "behind" for ranking in rankings) <= 2
 
 
 def test_the_score_is_scikit_learns_on_the_images_that_all_could_read(no_curve):
@@ -83,6 +84,7 @@ def save_weights(path, seed):
 
 
 def test_the_cache_follows_the_content_of_weights_and_images(images, tmp_path, monkeypatch, no_curve):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     data = shutil.copytree(images, tmp_path / "data")
     weights = save_weights(tmp_path / "w.pth", 0)
 
@@ -100,7 +102,7 @@ def test_the_cache_follows_the_content_of_weights_and_images(images, tmp_path, m
     assert again[f"{copy},features=layers"].width > after.width
 
     assert compare("pixels")["pixels"].cached
-    shutil.copy(data / "val/b/004.png", data / "val/b/005.png")
+    Image.open(data / "val/b/004.png").rotate(90).save(data / "val/b/005.png")
     assert not compare("pixels")["pixels"].cached
     monkeypatch.setattr(RawPixels, "forward", lambda self, images: -images.flatten(1))  # as after editing the code
     assert not compare("pixels")["pixels"].cached

@@ -11,7 +11,7 @@ from PIL import Image
 from test_scores import sklearn_knn
 from test_weights import make_run
 
-from conftest import make_images, monitor_of, rows, run_main, run_ranks
+from conftest import make_images, monitor_of, rows, run_main, run_ranks, score
 from diptych import embed, knn, linear, predict
 from diptych.configs.errors import UserError
 from diptych.models.backbones.encoders import get_encoder
@@ -66,8 +66,8 @@ def everything(data, run, out):
     call(linear, data, run, **flags)
     torch.manual_seed(0)
     monitor = monitor_of(data, **SETTINGS, precision="fp64")
-    found = [monitor.score(get_encoder("mini4").double(), step, untrained=True) for step in (0, 1)]
-    return found[1] | {"pixels": monitor.raw_pixel_knn()}
+    found = [score(monitor, get_encoder("mini4").double(), step) for step in (0, 1)]
+    return found[0] | found[1]
 
 
 def test_three_ranks_give_what_one_does(data, model, tmp_path):
@@ -153,9 +153,9 @@ def test_a_finetuned_classifier_predicts_what_it_scored_and_names_stay_text(tmp_
     flags = ("--model", "mini8", "--stem", "small", "--bs", 16, "--max_steps", 40, "--precision", "fp32")
     flags += ("--base_lr", 0.2, "--opt", "adamw", "--auto_augment", "none", "--flip_p", 0, "--crop", 0.9, 1)
     run_main("finetune", "--exp_dir", run, "--data_path", data, "--init_weight", "random", *flags)
-    best = max(row["val_top1"] for row in rows(run, "val_top1"))
+    last = rows(run, "val_top1")[-1]["val_top1"]
     call(predict, data / "val", run, out=tmp_path / "val.csv", exp_dir=tmp_path)
-    assert rows(tmp_path, "predict_top1")[0]["predict_top1"] == pytest.approx(best) and best > 90
+    assert rows(tmp_path, "predict_top1")[0]["predict_top1"] == pytest.approx(last) and last > 90
 
     new.mkdir()
     for label, name in zip(classes, files):

@@ -15,18 +15,28 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 from torch import nn
 
-from conftest import TINY, make_images, monitor_of, run_main
+from conftest import TINY, make_images, monitor_of, run_main, score
 from diptych.configs.errors import UserError
-from diptych.engine.report import pictures
-from diptych.engine.report.history import RunHistory
-from diptych.engine.report.page import write_report
-from diptych.engine.report.verdict import judge
+from diptych.engine.report import run_page
+from diptych.engine.report.history import RunHistory, read_history
+from diptych.engine.report.pictures import picture_rows
 from diptych.engine.store.run import report_data
+from diptych.engine.tasks import report_of
+from diptych.engine.tasks.classes import report as classes_report
+from diptych.models.backbones.description import describe
 from diptych.models.backbones.raw_pixels import RawPixels
 
 TRAINING = {"loss": 4.0, "chance_loss": 6.9, "pos_cos": 0.8, "neg_cos": 0.1, "data_wait": 0.1, "lr": 0.1}
 PUBLIC = {"init_weight": "timm:resnet18"}
 FINETUNE = {"method": "finetune"}
+
+
+def judge(run):
+    return report_of(run).judge(run)
+
+
+def write_report(folder):
+    return run_page.write_report(folder, report_of(read_history(folder)))
 
 
 def history(gain=None, steps=200, images=5000, settings=None, training=None, **last):
@@ -66,7 +76,7 @@ def history(gain=None, steps=200, images=5000, settings=None, training=None, **l
         (history(0, training={"data_wait": 0.8}), "starved of data", "80% of its time waiting"),
         (history(8, raw_pixel_knn_top1=75.0), "worse", "Worse than raw pixels"),
         (history(8, settings={"max_steps": 900}), "better", "unfinished, at step 200 of 900"),
-        (history(20, images=100, settings=FINETUNE, effective_rank=1.2), "better", "80.0% ± 2.5 of 1,000"),
+        (history(20, images=100, settings=FINETUNE, effective_rank=1.2), "better", "80.0% on 1,000 held-out images"),
         (history(-9, settings=FINETUNE), "worse", "commonest class would score 55.0%"),
         (history(8, settings=FINETUNE, val_top1=56.0), "no better", "commonest class"),
     ],
@@ -103,13 +113,15 @@ def write_run(folder, rows, **settings):
 
 def test_odd_names_stay_text_and_the_page_needs_nothing_else(tmp_path):
     classes, name = ["<script>alert(1)", "{{ 7 * 7 }} &amp; ü"], '"><img src=x onerror=alert(2)>'
-    for side in ("train", "val"):
-        for file in sorted(make_images(tmp_path / "data" / side, 5, classes=classes).glob("*/*")):
+    for seed, side in enumerate(("train", "val")):
+        for file in sorted(make_images(tmp_path / "data" / side, 5, classes=classes, seed=seed).glob("*/*")):
             file.rename(file.with_name(name + os.fsdecode(b"\xe9") + file.name))  # and not valid UTF-8
     monitor, head = monitor_of(tmp_path / "data", method="finetune"), nn.Linear(768, 2)
-    rows = [{"step": step} | monitor.score(RawPixels(), step, untrained=False, head=head) for step in (0, 5)]
-    views = [torch.zeros(3, 16, 16, 3, dtype=torch.uint8)]
-    report_data.save(tmp_path, pictures.collect_report_data(monitor, views, 10))
+    encoder = RawPixels()
+    encoder.description = describe("mini4")
+    rows = [{"step": step} | score(monitor, encoder, step, head) for step in (0, 5)]
+    views = list(picture_rows({"": torch.zeros(3, 16, 16, 3, dtype=torch.uint8)}).values())
+    report_data.save(tmp_path, monitor.report_data(encoder, 5) | {"views": views})
     write_run(tmp_path, [*rows, TRAINING | {"step": 5}], exp_name="</title><iframe>", model="<u>", **FINETUNE)
     write_report(tmp_path)
 
@@ -135,22 +147,22 @@ class Stripes(nn.Module):
 
 def test_the_gain_is_against_step_0_on_the_same_images_also_after_a_resume(images, tmp_path):
     first, resumed, elsewhere = monitor_of(images), monitor_of(images), monitor_of(images / "train")
-    start = first.score(RawPixels(1), 0, untrained=False)
+    start = score(first, RawPixels(1), 0)
     torch.save(first.state_dict(), tmp_path / "state")
     for monitor in (resumed, elsewhere):
         monitor.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
-    end = resumed.score(Stripes(), 9, untrained=False)
+    end = score(resumed, Stripes(), 9)
     assert start["knn_top1"] < end["knn_top1"] == 100 and end["gain"] == pytest.approx(100 - start["knn_top1"])
-    assert "gain" not in elsewhere.score(Stripes(), 9, untrained=False)
+    assert "gain" not in score(elsewhere, Stripes(), 9)
 
 
 def test_the_confusion_matrix_matches_scikit_learn_and_keeps_every_image(monkeypatch):
     labels_n, predicted_n = np.random.default_rng(0).integers(5, size=(2, 200))
     predicted_n[labels_n == 1] = 1
     expected = confusion_matrix(labels_n, predicted_n)
-    assert pictures.confusion_table(predicted_n, labels_n, "abcde")["counts"] == expected.tolist()
-    monkeypatch.setattr(pictures, "SHOWN_CLASSES", 4)
-    table = pictures.confusion_table(predicted_n, labels_n, "abcde")
+    assert classes_report.confusion_table(predicted_n, labels_n, "abcde")["counts"] == expected.tolist()
+    monkeypatch.setattr(classes_report, "SHOWN_CLASSES", 4)
+    table = classes_report.confusion_table(predicted_n, labels_n, "abcde")
     assert table["classes"] == list("acde") and table["counts"] == expected[[0, 2, 3, 4]][:, [0, 2, 3, 4, 1]].tolist()
 
 

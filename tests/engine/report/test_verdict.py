@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_report import FINETUNE, PUBLIC, history
+from test_report import FINETUNE, PUBLIC, history, judge
 from torch import nn
 
 from conftest import monitor_of
 from diptych.configs.arguments import parse
-from diptych.engine.evaluation import scores
+from diptych.engine.evaluation import neighbours
+from diptych.engine.evaluation.intervals import paired_difference
 from diptych.engine.report.health import below_pixels_warning, collapse_reason
-from diptych.engine.report.verdict import judge
 from diptych.models.backbones.raw_pixels import RawPixels
 
 
@@ -55,12 +55,12 @@ def synthetic_kind(before, after, pixels, rng, bank=300, queries=200):
 
     def right(apart):
         features = torch.eye(4, 16)[labels] * apart + torch.from_numpy(rng.normal(size=(len(labels), 16)))
-        similarity, position = scores.nearest(features[bank:], [features[:bank]], scores.neighbour_count(bank))
-        return scores.knn_vote(similarity, labels[position], 4)[:, 0] == labels[bank:]
+        similarity, position = neighbours.nearest(features[bank:], [features[:bank]], neighbours.neighbour_count(bank))
+        return (neighbours.knn_vote(similarity, labels[position], 4)[:, 0] == labels[bank:]).numpy()
 
     now = right(after)
-    gain, margin = scores.paired_gain(right(before), now)
-    run = history(gain, gain_margin=margin, **over_pixels(*scores.paired_gain(right(pixels), now)))
+    gain, margin = paired_difference(now, right(before), np.arange(queries))
+    run = history(gain, gain_margin=margin, **over_pixels(*paired_difference(now, right(pixels), np.arange(queries))))
     return judge(dataclasses.replace(run, queries=queries)).kind
 
 

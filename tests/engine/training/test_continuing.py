@@ -41,13 +41,13 @@ def test_with_no_other_flag_only_the_last_third_learns_and_the_report_shows_patc
 
 
 def scores_that_rise_and_fall():
-    from diptych.engine.evaluation.monitor import Monitor
+    from diptych.engine.tasks.shared.knn_monitor import KnnMonitor
 
     def score_run(self, modules, step, check_stop):
         top1 = {0: 60.0, 2: 90.0, 4: 70.0, 6: 30.0}[step]
         return {"knn_top1": top1, "effective_rank": 5.0} | ({"gain": top1 - 60, "gain_margin": 5.0} if step else {})
 
-    Monitor.score_run = score_run
+    KnnMonitor.score_run = score_run
 
 
 def test_a_score_below_the_start_is_announced_and_the_best_weights_remain(vit, images, tmp_path):

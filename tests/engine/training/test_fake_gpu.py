@@ -31,7 +31,7 @@ def take_a_step(folder):
     with contextlib.closing(build.build_loader(settings, task, train)) as loader:
         batch = next(iter(loader))
     with fake_gpu.as_the_device():
-        method = build.build_method(settings, task, build.build_encoder(settings, task), train.classes)
+        method = build.build_method(settings, task, build.build_encoder(settings, task))
         stepper, feed = build.build_stepper(settings, method, len(train)), build.build_feed(settings, task)
         with fake_gpu.Counts():
             return stepper.train_step(1, *feed(batch))

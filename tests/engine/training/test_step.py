@@ -20,7 +20,7 @@ LABELS = torch.zeros(8, dtype=torch.long)
 def make_stepper(method="moco", **flags):
     settings = resolved(**{"method": method, "momentum": 0.9, "queue_size": 16, "precision": "fp64"} | flags)
     task = get_task(method)
-    return build_stepper(settings, build_method(settings, task, build_encoder(settings, task), []), 64)
+    return build_stepper(settings, build_method(settings, task, build_encoder(settings, task)), 64)
 
 
 def make_views(count=2):

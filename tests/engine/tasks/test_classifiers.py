@@ -125,10 +125,11 @@ def test_finetuning_starts_as_linear_ends_and_keeps_that_if_training_spoils_it(t
     flags = {"data_path": data, "init_weight": teacher, "precision": "fp32"}
     linear = diptych.linear(**flags)
     run = diptych.finetune(**flags, exp_dir=tmp_path / "run", max_steps=3, base_lr=100, clip=0, ema=0)
-    assert rows(run.path, "linear_top1")[0]["linear_top1"] == linear.top1 > run.scores["val_top1"]
+    assert rows(run.path, "linear_top1")[0]["linear_top1"] == linear.top1 == run.scores["val_top1"]
+    assert rows(run.path, "val_top1")[-1]["val_top1"] < linear.top1 and f"{linear.top1:.1f}%" in run.verdict
     assert diptych.predict(data_path=data / "val", init_weight=run.path).scores["predict_top1"] == linear.top1
     page = (run.path / "report.html").read_text()
-    assert "The worst mistakes" in page and "best.pth, from step 0" in page and "a little optimistic" in page
+    assert "The worst mistakes" in page and "training did not beat it" in page
     settings = checkpoint(run.path)["args"]
     assert settings["freeze_bn"] and not settings["flip_p"] and not settings["rotate_p"]  # the classes are directions
 

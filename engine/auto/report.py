@@ -8,10 +8,10 @@ import numpy as np
 
 from diptych.engine.auto.runs import plain_command
 from diptych.engine.auto.selection import labels_per_class
-from diptych.engine.evaluation.verdict import images_needed, judge_difference
+from diptych.engine.evaluation.scores import describe_accuracy
+from diptych.engine.evaluation.verdict import Verdict, images_needed, judge_difference
 from diptych.engine.report import page
 from diptych.engine.report.baselines import DOWNLOAD, LABELS_PLACEHOLDER
-from diptych.engine.report.verdict import Verdict
 from diptych.engine.results import BestEncoder
 from diptych.engine.store.run.search_file import Search
 
@@ -27,7 +27,7 @@ def summarise_search(folder: Path, search: Search) -> BestEncoder:
 def write_search_report(folder: Path, search: Search) -> Verdict:
     """Call it on one rank."""
     verdict = judge_search(folder, search)
-    parts = [candidate for candidate in search.candidates if candidate.name in search.chosen]
+    parts = search.parts
     width = sum(search.chosen[part.name] * part.width for part in parts)
     facts = {"time": str(timedelta(seconds=round(search.seconds))), "budget": f"{search.given['budget_minutes']:g} min"}
     if parts:
@@ -52,7 +52,7 @@ def judge_search(folder: Path, search: Search) -> Verdict:
     if not search.chosen:
         return Verdict("cannot tell", "The search is not finished.", advice=["Run the same command again to go on."])
     verdict = _with_labels(search) if search.scores else _without_labels(folder)
-    verdict.findings.append(f"The encoder is made of: {'; '.join(search.chosen)}.")
+    verdict.findings.append(f"The encoder is made of: {'; '.join(part.title for part in search.parts)}.")
     if not any(candidate.kind == "download" for candidate in search.candidates):
         verdict.findings.append("No download was tried, so one may well be better.")
     verdict.advice.append(f"Use it: give --init_weight {shlex.quote(str(folder))} to embed, linear or export.")
@@ -81,13 +81,11 @@ def _with_labels(search: Search) -> Verdict:
         )
 
     rival = max(kinds, key=lambda kind: scores[f"{kind}_top1"])
-    only_a_download = len(search.chosen) == 1 and any(
-        candidate.kind == "download" and candidate.name in search.chosen for candidate in search.candidates
-    )
+    only_a_download = [part.kind for part in search.parts] == ["download"]
     if outcomes["pixels"] == "worse":
         verdict = Verdict("worse", f"Worse than raw pixels: {beside('pixels')}. Do not use this encoder.")
     elif only_a_download:
-        verdict = Verdict("no better", f"Use the download: nothing beat {next(iter(search.chosen))}, which this is.")
+        verdict = Verdict("no better", f"Use the download: nothing beat {search.parts[0].title}, which this is.")
     elif outcomes[rival] == "too few labels":
         needed = images_needed(scores[f"{rival}_gain"], scores[f"{rival}_margin"], count)
         headline = f"Too few labels to tell it from {BASELINES[rival]}: {beside(rival)}."
@@ -97,6 +95,8 @@ def _with_labels(search: Search) -> Verdict:
         verdict = Verdict(
             outcomes[rival], f"{outcomes[rival].capitalize()} than {BASELINES[rival]}: {beside(rival)}.{use_it}"
         )
+    if "few_label_constant_top1" in scores:
+        verdict.findings.append(describe_accuracy(scores, "few_label", "images"))
     verdict.findings += [f"Beside {BASELINES[kind]}: {beside(kind)}." for kind in kinds]
     per_class = labels_per_class(np.array(search.probe["labels"]))
     verdict.findings.append(

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import time
 from typing import Any
 
@@ -15,6 +16,8 @@ from diptych.configs.sections import ComputeSettings, InputSettings
 from diptych.data.sources.source import Source
 from diptych.engine.auto import selection
 from diptych.engine.evaluation import few_labels
+from diptych.engine.evaluation.features import mean_and_scale
+from diptych.engine.evaluation.splits import groups_of
 from diptych.engine.inference.building import build_backbone, prepare_for_inference, resolve_frozen
 from diptych.engine.inference.predictor import Predictor
 from diptych.engine.store.run.search_file import Candidate
@@ -24,14 +27,14 @@ from diptych.models.backbones.joined import Adapter, LayersAndLast
 from diptych.models.backbones.raw_pixels import RawPixels
 
 BATCH_IMAGES = 16  # on a CPU, for each rank; a candidate may enlarge them a great deal
-LEAST_SCALE = 0.05  # of the features' mean deviation, or a nearly constant feature would become all noise
 
 
-class Probe:
+class Trials:
     """The images are prepared once, by `inputs`, and each candidate adapts them to itself. Everything is collective."""
 
     def __init__(self, source: Source, labelled: bool, inputs: InputSettings, compute: ComputeSettings) -> None:
         self.inputs = inputs
+        importlib.import_module("sklearn.linear_model")  # now, so that its import is not timed as scoring
         batch = BATCH_IMAGES * dist.get_world_size() if dist.get_device().type != "cuda" else None
         self.predictor = Predictor(inputs, compute, batch)
         self.batches = [copy.deepcopy(batch) for batch in self.predictor.batches(source)]
@@ -39,21 +42,23 @@ class Probe:
         self.names = [source.name(index) for index in self.pixels["indices"].tolist()]
         if len(self.names) < 2:
             raise UserError("Fewer than two of the images to score on are readable. The check command says why.")
-        self.labels = self.pixels["labels"].numpy() if labelled else None
+        readable = source.subset(self.pixels["indices"].numpy())
+        self.known = selection.Labels(readable.labels, groups_of(readable)) if labelled else None
+        self.scoring_seconds = 0.0  # what the latest candidate's score took, once its features were there
 
     def try_pixels(self) -> Candidate:
         return self._candidate("pixels", "pixels", self.inputs.input_size[0], "last", self.pixels["features"], 0.0)
 
     def colour_share(self) -> float:
         """How much of the way from chance to a perfect score the colours go alone, without shapes or brightness."""
-        if self.labels is None or self.inputs.channels != 3:
+        if self.known is None or self.inputs.channels != 3:
             return 0.0
         pixels_ncp = self.pixels["features"].float().unflatten(1, (3, -1))
         pixels_ncp = pixels_ncp * torch.tensor(self.inputs.std)[:, None] + torch.tensor(self.inputs.mean)[:, None]
         chroma_ncp = pixels_ncp - pixels_ncp.mean(1, keepdim=True)
         deciles_nd = chroma_ncp.quantile(torch.linspace(0.1, 0.9, 9), dim=2).transpose(0, 1).flatten(1)
-        score = selection.cross_validated(few_labels.kernel(deciles_nd, slice(None)), self.labels) / 100
-        chance = 1 / len(np.unique(self.labels))
+        score = selection.cross_validated(few_labels.kernel(deciles_nd, slice(None)), self.known) / 100
+        chance = 1 / len(np.unique(self.known.labels_n))
         return dist.broadcast_object((score - chance) / (1 - chance))
 
     def try_network(self, source: str, kind: str, weights: Weights, size: int) -> list[Candidate]:
@@ -71,6 +76,10 @@ class Probe:
         if kind == "trained":
             forms["both"] = features_nd
         return [self._candidate(source, kind, size, form, rows_nd, speed) for form, rows_nd in forms.items()]
+
+    def seconds_to_choose(self, networks: int) -> float:
+        """How long the choice among so many candidates will take, with its own score."""
+        return self.scoring_seconds * selection.closing_work(self.known, networks) if self.known else 0.0
 
     def seconds_for(self, weights: Weights, size: int) -> float:
         """How long `try_network` would take, from one batch."""
@@ -99,21 +108,24 @@ class Probe:
         backbone, inputs = resolve_frozen(settings, weights, source=None)
         encoder = build_backbone(backbone, inputs, weights, seed=0)
         return prepare_for_inference(
-            nn.Sequential(Adapter(self.inputs, inputs), LayersAndLast(encoder)).to(self.predictor.dtype)
+            nn.Sequential(Adapter(self.inputs, inputs), LayersAndLast(encoder)).to(self.predictor.dtype),
+            self.predictor.device,
         )
 
     def _candidate(self, source: str, kind: str, size: int, features: str, rows_nd: Tensor, speed: float) -> Candidate:
         rows_nd = rows_nd.float()
-        deviation_d = rows_nd.std(0)
-        scale_d = deviation_d.clamp(min=LEAST_SCALE * deviation_d.mean().item() + 1e-12)
-        candidate = Candidate(source, kind, size, features, speed, rows_nd.mean(0), scale_d)
-        if self.labels is not None:
+        mean_d, scale_d = (torch.from_numpy(values_d).float() for values_d in mean_and_scale(lambda: [rows_nd.numpy()]))
+        candidate = Candidate(source, kind, size, features, speed, mean_d, scale_d)
+        if self.known is not None:
             candidate.kernel = few_labels.kernel(rows_nd, slice(None))
-            candidate.score = selection.cross_validated(candidate.kernel, self.labels)
+            started = time.perf_counter()
+            candidate.score = selection.cross_validated(candidate.kernel, self.known)
+            self.scoring_seconds = dist.broadcast_object(time.perf_counter() - started)
         return dist.broadcast_object(candidate)  # so that no rank's rounding can lead it to another decision
 
 
 def choose_rows(labels_n: np.ndarray, most: int, seed: int) -> np.ndarray:
     """At most about `most` labelled rows, the same number of each class where it has them."""
-    classes = len(np.unique(labels_n[labels_n >= 0]))
-    return np.sort(few_labels.draw_labels(labels_n, max(4, most // classes), draws=1, seed=seed)[0])
+    classes = few_labels.choose_classes(labels_n)
+    labels_n = np.where(np.isin(labels_n, classes), labels_n, -1)
+    return np.sort(few_labels.draw_labels(labels_n, max(4, most // len(classes)), draws=1, seed=seed)[0])

@@ -1,5 +1,5 @@
 # Segmentation's defaults. The input size, batch, rate, length and turns follow from the data. --ema is declared in
-# finetune.yaml. Results: docs/benchmarks.md.
+# ../classes/defaults.yaml. Results: docs/benchmarks.md.
 method: segment
 views: crop
 crop: [0.4, 1.0]
@@ -15,5 +15,7 @@ ema: 0.99
 opt: adamw
 
 title: Segmentation
+summary: Train a class for each pixel on images with masks, or resume.
+also_takes: [ema]
 flags:
   void: {type: str, help: "the value or R,G,B of mask pixels that belong to no class, or none"}

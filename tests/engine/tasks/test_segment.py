@@ -14,8 +14,8 @@ from conftest import TINY_VIT, assert_same_run, draw_boxes, make_images, make_ma
 from diptych import UserError
 from diptych.data.masks.survey import survey_masks
 from diptych.data.sources.opening import open_data
+from diptych.engine.inference.tiles import tile_side
 from diptych.engine.tasks.masks.network import mask_losses
-from diptych.engine.tasks.masks.predicting import tile_side
 
 COLOURS = np.array([(0, 0, 0), (0, 128, 0), (128, 0, 0)], np.uint8)
 

@@ -1,0 +1,59 @@
+"""The two kinds of head that a task can put on an encoder: one for an image's features, and one for its pixels."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diptych.configs.sections import Size
+from diptych.engine.inference import tiles
+from diptych.engine.inference.predictor import Predictor, Results, not_finite
+
+
+class Head(nn.Module, ABC):
+    classes: list[str]  # the names of its outputs
+
+    @abstractmethod
+    def infer(self, encoder: nn.Module, predictor: Predictor, image_hwc: np.ndarray) -> Results:
+        """The outputs for one image, on the CPU and without a batch axis. Not collective."""
+
+    @abstractmethod
+    def answer(self, outputs: Results) -> Any:
+        """What `load_model` gives for them."""
+
+
+class FeatureHead(Head):
+    derived_outputs: tuple[str, ...] = ()  # those that an ONNX graph gives only with its preprocessing
+
+    @abstractmethod
+    def forward(self, features_bd: Tensor) -> Results:
+        """Named outputs with a row for each image. An ONNX graph gives them after the `features`."""
+
+    def as_linear(self) -> nn.Linear | None:
+        """If it is no more than this, other libraries' classifiers can hold it."""
+        return None
+
+    def infer(self, encoder: nn.Module, predictor: Predictor, image_hwc: np.ndarray) -> Results:
+        (images_bhwc,) = predictor.transform([image_hwc])
+        features_bd = predictor.forward(encoder, torch.from_numpy(images_bhwc))
+        if not features_bd.isfinite().all():
+            raise not_finite("this image")
+        with torch.inference_mode():
+            return {name: rows[0].cpu() for name, rows in {"features": features_bd, **self(features_bd)}.items()}
+
+
+class PixelHead(Head):
+    window: Size  # the part of an image that one input shows, in the image's pixels
+    values: list[int]  # for each class, what stands for it in an ONNX graph's `mask`
+
+    @abstractmethod
+    def network(self, encoder: nn.Module) -> nn.Module:
+        """From normalised images to (B, classes, H, W) logits."""
+
+    def infer(self, encoder: nn.Module, predictor: Predictor, image_hwc: np.ndarray) -> Results:
+        class_map = tiles.predict_map(self.network(encoder), predictor, image_hwc, self.window)
+        if not class_map.is_finite:
+            raise not_finite("this image")
+        return {"classes": torch.from_numpy(class_map.classes_hw)}

@@ -1,0 +1,115 @@
+"""From an image of any size to a class for each of its pixels. A large image is seen in overlapping tiles.
+
+`engine/export/onnx_tiles.py` does the same inside an ONNX graph.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from diptych import dist
+from diptych.configs.sections import Size
+from diptych.data.decoding.formats import Unreadable
+from diptych.data.sources.source import Source
+from diptych.data.views.maker import stack_views
+from diptych.data.views.resizing import squash
+from diptych.data.views.with_masks import span
+from diptych.engine.inference.predictor import Predictor
+from diptych.utils.modes import evaluating
+
+TILE_STEP = 0.75  # of a tile, at most. Only its middle is kept, since its rim sees too little
+
+
+@dataclass
+class ClassMap:
+    index: int  # of its image
+    classes_hw: np.ndarray
+    tiles_left: int
+    is_finite: bool = True
+
+
+@dataclass(frozen=True)
+class Tile:
+    class_map: ClassMap
+    pixels_hwc: np.ndarray  # at the input size
+    shown: tuple[slice, ...]  # of the image
+    kept: tuple[slice, ...]  # likewise
+
+
+def predict_maps(network: nn.Module, predictor: Predictor, source: Source, window: Size) -> Iterator[list[ClassMap]]:
+    """This rank's share, in rounds that all ranks go through together. Unreadable images go to `predictor.skipped`."""
+    skipped: dict[str, str] = {}
+    tiles = _tiles_of_source(predictor, source, window, skipped)
+    with evaluating(network):
+        while True:
+            batch = _next_batch(tiles, predictor)
+            if not any(dist.gather_object(bool(batch))):
+                break
+            logits_bchw = tile_logits(network, predictor, batch)
+            yield [tile.class_map for tile, logits_chw in zip(batch, logits_bchw) if _paste(tile, logits_chw)]
+    predictor.skipped.update(sorted(pair for part in dist.gather_object(skipped) for pair in part.items()))
+
+
+def predict_map(network: nn.Module, predictor: Predictor, image_hwc: np.ndarray, window: Size) -> ClassMap:
+    """For one image. Not collective."""
+    tiles = cut_into_tiles(image_hwc, window, predictor.size)
+    while True:
+        batch = _next_batch(tiles, predictor)
+        for tile, logits_chw in zip(batch, tile_logits(network, predictor, batch)):
+            if _paste(tile, logits_chw):
+                return tile.class_map
+
+
+def cut_into_tiles(image_hwc: np.ndarray, window: Size, size: Size, index: int = 0) -> Iterator[Tile]:
+    """Row by row. `window` is the part of the image that one input of this `size` shows."""
+    rows, columns = map(tile_side, image_hwc.shape, window)
+    class_map = ClassMap(index, np.zeros(image_hwc.shape[:2], np.uint8), len(rows) * len(columns))
+    for row, column in itertools.product(rows, columns):
+        shown, kept = zip(row, column)
+        yield Tile(class_map, squash(image_hwc[shown], size, exact=True), shown, kept)
+
+
+def tile_side(side: int, window: int) -> list[tuple[slice, slice]]:
+    """Along one side: what each tile shows, and what is kept of it. The kept parts cover the side exactly."""
+    length = span(side, window)
+    starts = np.linspace(0, side - length, 1 + math.ceil((side - length) / (TILE_STEP * length))).round().astype(int)
+    cuts = [0, *((starts[:-1] + starts[1:] + length) // 2), side]
+    return [(slice(start, start + length), slice(*kept)) for start, kept in zip(starts, itertools.pairwise(cuts))]
+
+
+def tile_logits(network: nn.Module, predictor: Predictor, tiles: list[Tile]) -> Tensor:
+    """A rank without tiles runs a blank one, since a forward pass may be collective."""
+    blank_hwc = np.zeros((*predictor.size, predictor.inputs.channels), np.uint8)
+    images_bhwc = stack_views([tile.pixels_hwc for tile in tiles] or [blank_hwc], predictor.size)
+    return predictor.forward(network, torch.from_numpy(images_bhwc))
+
+
+def _next_batch(tiles: Iterator[Tile], predictor: Predictor) -> list[Tile]:
+    return list(itertools.islice(tiles, max(1, predictor.batch_size // dist.get_world_size())))
+
+
+def _tiles_of_source(predictor: Predictor, source: Source, window: Size, skipped: dict[str, str]) -> Iterator[Tile]:
+    for index in range(dist.get_rank(), len(source), dist.get_world_size()):
+        try:
+            image_hwc = predictor.pixel_format.convert(source.read(index))
+        except Unreadable as error:
+            skipped[source.name(index)] = str(error)
+            continue
+        yield from cut_into_tiles(image_hwc, window, predictor.size, index)
+
+
+def _paste(tile: Tile, logits_chw: Tensor) -> bool:
+    """Whether this completes its image."""
+    size = [int(part.stop - part.start) for part in tile.shown]
+    classes_hw = F.interpolate(logits_chw[None], size, mode="bilinear")[0].max(0).indices.cpu().numpy()
+    inside = (slice(kept.start - part.start, kept.stop - part.start) for kept, part in zip(tile.kept, tile.shown))
+    tile.class_map.classes_hw[tile.kept] = classes_hw[tuple(inside)]
+    tile.class_map.is_finite &= bool(logits_chw.isfinite().all())
+    tile.class_map.tiles_left -= 1
+    return not tile.class_map.tiles_left

@@ -1,0 +1,86 @@
+"""A linear classifier on a frozen encoder: what `linear` makes, and what `finetune` starts from."""
+
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diptych import dist
+from diptych.data.sources.source import Source
+from diptych.engine.evaluation import confidence
+from diptych.engine.evaluation.features import effective_rank, store_features
+from diptych.engine.evaluation.probe import Examples, Fit, cross_validated_logits, fit_head
+from diptych.engine.evaluation.sampling import stratified_sample
+from diptych.engine.evaluation.splits import ScoringSplit, groups_of
+from diptych.engine.inference.model import Model
+from diptych.engine.store.weights import Weights
+from diptych.models.weights.folding import State
+from diptych.utils.files import writable_folder
+
+RANK_IMAGES = 50_000
+
+
+@dataclass(frozen=True)
+class LinearClassifier:
+    head: State  # which gives calibrated logits
+    classes: list[str]
+    extras: dict[str, Any]
+    decay: float
+    train_images: int
+    effective_rank: float
+    # Of the readable images of the held-out side, or else of the training side, each by a head that has not seen it.
+    scored_indices_n: np.ndarray
+    logits_nc: Tensor | None  # None where no honest score exists
+
+    def on(self, weights: Weights) -> Weights:
+        """The whole model, given the weights of the encoder that it was fitted on."""
+        head: dict[str, Any] = {"task": "classes", "classes": self.classes, "head": self.head, "extras": self.extras}
+        return dataclasses.replace(weights, method="linear", **head)
+
+
+def fit_linear(model: Model, split: ScoringSplit, scratch_folder: str | None = None) -> LinearClassifier:
+    """The features wait in a nameless file on the disk of `scratch_folder`. Collective."""
+    folder = dist.on_master(lambda: writable_folder(scratch_folder or tempfile.gettempdir()))
+    classes = split.train.classes
+
+    def examples_of(side: Source) -> tuple[Examples, np.ndarray]:
+        features_nd, readable_n = store_features(model.features(side), folder)
+        side = side.subset(readable_n)
+        return Examples.of(features_nd, side.labels, groups_of(side), len(classes)), readable_n
+
+    train, readable_n = examples_of(split.train)
+    val, scored_n = examples_of(split.val) if split.val else (None, readable_n)
+
+    def fit_on_master() -> LinearClassifier:
+        fit = fit_head(train)
+        temperature, logits_nc = fit.temperature, None
+        if val:
+            temperature = _temperature_with(val, fit)
+            logits_nc = fit.head.logits(val) / temperature
+        elif split.folds:
+            logits_nc = cross_validated_logits(train, [scored[readable_n] for scored in split.folds]) / temperature
+        features_nd = (val or train).features_nd
+        rank = effective_rank(torch.tensor(features_nd[:: 1 + len(features_nd) // RANK_IMAGES]))
+        head, extras = fit.head.state_dict(temperature), _extras(train, val)
+        return LinearClassifier(head, classes, extras, fit.decay, len(readable_n), rank, scored_n, logits_nc)
+
+    return dist.on_master(fit_on_master)
+
+
+def _temperature_with(val: Examples, fit: Fit) -> float:
+    """From all images that a head has not seen. It changes no label, so the held-out side's score stays unbiased."""
+    known_n = torch.from_numpy(np.isin(val.labels, fit.unseen_labels_n))
+    logits_nc = torch.cat([fit.unseen_logits_nc, fit.head.logits(val)[known_n]])
+    return confidence.calibrate(logits_nc, torch.cat([fit.unseen_labels_n, val.labels[known_n]]))[0]
+
+
+def _extras(train: Examples, val: Examples | None) -> dict[str, Any]:
+    def sample(side: Examples) -> tuple[Tensor, Tensor]:
+        some = side.subset(stratified_sample(side.labels.numpy(), confidence.REFERENCE_IMAGES))
+        return torch.from_numpy(np.concatenate(list(some.blocks()))), some.labels
+
+    return {"reference": confidence.make_reference(*sample(train), sample(val)[0] if val else None)}
