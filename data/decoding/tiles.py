@@ -1,7 +1,6 @@
 """Cutting scenes into tiles, and shrinking images, at their own depth."""
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 
 import cv2
@@ -9,7 +8,6 @@ import numpy as np
 
 from diptych.data.decoding.formats import as_unreadable, identify
 from diptych.data.decoding.readings import reading_for
-from diptych.data.sources.stores import read_span
 
 WHOLE_VALUES = 200_000_000  # a TIFF with more samples than this is cut without being held whole
 Tile = tuple[str, np.ndarray]  # (what its name adds to the scene's, pixels)
@@ -35,10 +33,11 @@ def is_slide(path: str | None) -> bool:
     """Whether this is a TIFF for `cut_slide`. If its header is damaged, the ordinary decoder will give the reason."""
     from diptych.data.decoding.tiff.slides import first_page_shape
 
+    if path is None:
+        return False
     try:
-        if path is None or identify(read_span(path, 0, min(256, os.path.getsize(path)))) != "TIFF":
-            return False
-        return math.prod(first_page_shape(path)) > WHOLE_VALUES
+        with open(path, "rb") as file:
+            return identify(file.read(256)) == "TIFF" and math.prod(first_page_shape(path)) > WHOLE_VALUES
     except Exception:
         return False
 
