@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import yaml
 
 from diptych.configs.errors import UserError, suggest
@@ -19,7 +18,6 @@ PRESET_KEYS = (
     "solarize_p",
 )  # fmt: skip
 _NO_VALUE = ("", "~", "null", "Null", "NULL")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def bundled_files() -> dict[str, Path]:
@@ -82,12 +80,11 @@ def _read_entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over the limit of {MAX_BYTES >> 20} MB for settings. Is it the right file?")
-        decoded = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0).best()
-        if decoded is None:
-            raise UserError(f"{path} is not text. Save it as UTF-8.")
-        text = str(decoded).expandtabs(2).replace("\xa0", " ")
+        text = path.read_text("utf-8-sig").expandtabs(2).replace("\xa0", " ")
         _refuse_deep_nesting(text, path)
         tree = yaml.compose(text, yaml.BaseLoader)
+    except (UnicodeError, yaml.reader.ReaderError):  # the second for the zeros of UTF-16
+        raise UserError(f"{path} is not plain UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read as YAML: {' '.join(str(error).split())}") from None
     if tree is None or (isinstance(tree, yaml.ScalarNode) and tree.value in _NO_VALUE):

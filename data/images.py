@@ -28,5 +28,6 @@ def open_images(data: DataSettings, paths: Sequence[str] = (), quiet: bool = Fal
         include=data.include,
         exclude=data.exclude,
         label_pattern=data.label_pattern,
+        encoding=data.encoding,
         quiet=quiet,
     )

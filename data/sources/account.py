@@ -28,18 +28,15 @@ def log_account(splits: Splits) -> None:
         shown += ", ..." * (len(source.classes) > _SHOWN_CLASSES)
         lines.append(f"Classes: {len(source.classes):,} ({shown}){_origin(indexes, 'labels_from')}.")
         if unlabelled := int(np.count_nonzero(source.labels < 0)):
-            in_val = 0 if splits.val is None else int(np.count_nonzero(splits.val.labels < 0))
-            lines[-1] += (
-                f" Without a label: {_count(unlabelled, 'image')}" + f", {in_val:,} in val" * bool(in_val) + "."
-            )
+            lines[-1] += f" Without a label: {_count(unlabelled, 'image')}"
+            for name, part in (("val", splits.val), ("test", splits.test)):
+                if part is not None and (count := np.count_nonzero(part.labels < 0)):
+                    lines[-1] += f", {count:,} in {name}"
+            lines[-1] += "."
     else:
         lines.append("Classes: none.")
 
-    if splits.val is None:
-        lines.append("Splits: none.")
-    else:
-        origin = _origin(indexes, "splits_from")
-        lines.append(f"Splits: {len(splits.train):,} in train and {len(splits.val):,} in val{origin}.")
+    lines += _describe_splits(splits, indexes)
     if source.groups is not None:
         stated = source.groups[source.groups >= 0]
         lines.append(f"Groups: {len(np.unique(stated)):,}, from {source.groups_from}.")
@@ -49,6 +46,18 @@ def log_account(splits: Splits) -> None:
         log.info(printable(line))
     for warning in list_warnings(splits):
         log.warning(printable(warning))
+
+
+def _describe_splits(splits: Splits, indexes: Sequence[Index]) -> list[str]:
+    parts = {"train": splits.train, "val": splits.val, "test": splits.test}
+    *first, last = (f"{len(part):,} in {name}" for name, part in parts.items() if part is not None)
+    lines = [f"Splits: {', '.join(first)} and {last}{_origin(indexes, 'splits_from')}." if first else "Splits: none."]
+    if splits.val is not None and any(index.meta.get("test_is_val") for index in indexes):
+        lines[0] += " The test split serves as val, for want of one."
+    used = sum(len(part or ()) for part in parts.values())
+    if unused := len(splits.all) - used:
+        lines.append(f"Neither trained on nor scored: {_count(unused, 'image')}, such as {splits.all.name(used)}.")
+    return lines
 
 
 def list_warnings(splits: Splits) -> list[str]:

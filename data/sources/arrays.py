@@ -10,8 +10,8 @@ from PIL import Image, ImageOps
 from diptych.configs.errors import UserError
 from diptych.data.decoding.decode import decode
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.sources.combining import combine
 from diptych.data.sources.index import IndexBuilder
-from diptych.data.sources.opening import _combine
 from diptych.data.sources.packed import PACKED_COLUMNS
 from diptych.data.sources.source import Splits
 from diptych.data.sources.stores import ArrayStore
@@ -83,4 +83,5 @@ def from_arrays(
             builder.add(name, image_hwc.nbytes, label, split == "val", None, offsets=offset, **form)
             pixels.append(np.ascontiguousarray(image_hwc).reshape(-1).view(np.uint8))
             offset += image_hwc.nbytes
-    return _combine([ArrayStore(builder.finish(), np.concatenate(pixels))], [""], [str(name) for name in classes])
+    store = ArrayStore(builder.finish(), np.concatenate(pixels))
+    return combine([store], [""], classes=[str(name) for name in classes])

@@ -19,9 +19,9 @@ from diptych.data.sources.group_ids import group_id
 
 FORMAT_VERSION = 1
 MAGIC = b"DIPTYCH\0"
-# A listing's `is_val` column holds one of these. The first held-out split that the data has is used, and is then VAL.
-TRAIN, VAL, DEV, TEST, HOLDOUT = range(5)
-NO_SIDE = -1  # the source names a split that is not understood
+# The `is_val` column holds one of these. UNUSED is a split of another name, or what lies beside the splits. On opening,
+# the first held-out split that the data has becomes VAL, and any other but TEST becomes UNUSED.
+TRAIN, VAL, DEV, TEST, HOLDOUT, UNUSED = range(6)
 _COLUMNS = ("ends", "sizes", "labels", "groups", "is_val")
 _NOT_BY_ROW = ("names", "watched", "stamps", "foreign")
 _INTEGERS = {np.dtype(name).str: np.dtype(name) for name in ("u1", "i1", "<i4", "<i8", ">i4", ">i8")}

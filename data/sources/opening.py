@@ -1,7 +1,6 @@
 """One way in for every kind of data: `open_data` turns paths into sources of named, labelled images."""
 
 import contextlib
-import itertools
 import logging
 import os
 from collections.abc import Sequence
@@ -15,13 +14,14 @@ from diptych.data.decoding.formats import SUPPORTED, Unreadable, identify
 from diptych.data.skipped import printable
 from diptych.data.sources.account import describe_left_out, list_warnings, log_account
 from diptych.data.sources.cache import release_freed_memory, shared_index
+from diptych.data.sources.combining import combine
 from diptych.data.sources.containers.kinds import HEAD_BYTES
 from diptych.data.sources.group_ids import NO_GROUP, ids_for_numbers
-from diptych.data.sources.index import TRAIN, strings
+from diptych.data.sources.index import TEST, TRAIN, UNUSED, VAL, Index
 from diptych.data.sources.layout.arrange import apply_options
 from diptych.data.sources.layout.pairing import stem_of
-from diptych.data.sources.layout.splits import choose_held_out, describe_unused
-from diptych.data.sources.layout.words import splits_among
+from diptych.data.sources.layout.splits import choose_held_out
+from diptych.data.sources.layout.words import split_named, splits_among, words_of
 from diptych.data.sources.options import Options
 from diptych.data.sources.packed import open_packed
 from diptych.data.sources.scans.paths import Plan, make_plans
@@ -40,6 +40,7 @@ def open_data(
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     label_pattern: str | None = None,
+    encoding: str | None = None,
     quiet: bool = False,
 ) -> Splits:
     """Collective: the master scans, and all ranks share the result. Unless `quiet`, logs what was understood.
@@ -47,18 +48,22 @@ def open_data(
     `include` and `exclude` are glob patterns on the images' paths, and the group of `label_pattern` is the label.
     """
     paths = _as_tuple(paths)
-    options = Options(label_column, group_column, _as_tuple(include), _as_tuple(exclude), label_pattern or None)
+    patterns = _as_tuple(include), _as_tuple(exclude), label_pattern or None
+    options = Options(label_column, group_column, *patterns, encoding or None)
     plans = dist.on_master(lambda: make_plans(paths))
     stores = [_open(plan, options) for plan in plans]
-    _split_by_names(plans, stores)
+    indexes = [store.index for store in stores]
+    _split_by_names(plans, indexes)
+    _choose_val(plans, indexes)
     places = [plan.paths[0] if plan.kind == "packed" else store.root for plan, store in zip(plans, stores)]
     common = os.path.commonpath(places)
     prefixes = ["" if place == common else os.path.relpath(place, common) + "/" for place in places]
-    splits = _combine(stores, prefixes)
+    may_overlap = any(plan.kind in ("list", "files") for plan in plans)
+    splits = combine(stores, prefixes, [plan.paths[0] for plan in plans] if may_overlap else ())
     release_freed_memory()
 
     if not len(splits.all):
-        causes = " ".join(describe_left_out([store.index for store in stores]) + list_warnings(splits)[:5])
+        causes = " ".join(describe_left_out(indexes) + list_warnings(splits)[:5])
         hint = causes or f"Diptych reads {', '.join(SUPPORTED)}, in folders, lists, tar, zip and Parquet files."
         raise UserError(printable(f"No images found in {', '.join(paths)}. {hint}"))
     if not quiet:
@@ -97,50 +102,31 @@ def _open(plan: Plan, options: Options) -> Store:
     return open_store(shared_index((plan, options, start), partial(scan, plan, options)))
 
 
-def _split_by_names(plans: Sequence[Plan], stores: Sequence[Store]) -> None:
+def _split_by_names(plans: Sequence[Plan], indexes: Sequence[Index]) -> None:
     """`train.csv val.csv` are two splits, as `train/ val/` are, unless they state splits of their own."""
     names = [stem_of(os.path.basename(plan.paths[0])) for plan in plans]
     sides = splits_among(names)
-    held_out = choose_held_out(sides.values())
-    if held_out is None or TRAIN not in sides.values():
+    if TRAIN not in sides.values():
         return
-    for name, store in zip(names, stores):
-        index, side = store.index, sides.get(name, TRAIN)
-        if side == TRAIN or not len(index) or 0 < np.count_nonzero(index.arrays["is_val"]) < len(index):
-            continue
-        if side == held_out:
-            index.arrays["is_val"] = np.ones(len(index), np.int8)
+    if choose_held_out(sides.values()) is not None:
+        sides |= {name: UNUSED for name in names if name not in sides and split_named(name) not in (None, TRAIN)}
+    sides |= {name: UNUSED for name in names if name not in sides and "ood" in words_of(name)}
+    if set(sides.values()) == {TRAIN}:
+        return
+    for name, index in zip(names, indexes):
+        if name in sides and not 0 < np.count_nonzero(index.arrays["is_val"]) < len(index):
             index.meta["splits_from"] = "the names of the paths"
-        else:
-            index.leave_out(len(index), "image", describe_unused(side), index.name(0))
-            index.keep(np.zeros(len(index), bool))
+            if sides[name] != TRAIN:
+                index.arrays["is_val"] = np.full(len(index), sides[name], np.int8)
 
 
-def _combine(stores: Sequence[Store], prefixes: Sequence[str], classes: list[str] | None = None) -> Splits:
-    """Classes are matched by name across paths and splits."""
-    indexes = [store.index for store in stores]
-    if classes is None:
-        names = {name for index in indexes for name in index.meta["classes"]}
-        numeric = all(name.isdecimal() and len(name) < 20 for name in names)
-        classes = sorted(names, key=lambda name: (int(name), name)) if numeric else sorted(names)
-        classes = classes if len(classes) > 1 else []  # one folder of images is not a class
-    numbers = {name: number for number, name in enumerate(classes)}
-    tables = [np.array([*(numbers.get(name, -1) for name in index.meta["classes"]), -1]) for index in indexes]
-    labels = np.concatenate([table[index.arrays["labels"]] for table, index in zip(tables, indexes)])
-    groups = np.concatenate([index.arrays["groups"] for index in indexes])
-    grouped = [index for index in indexes if (index.arrays["groups"] != NO_GROUP).any()]
-    groups_from = " and ".join(dict.fromkeys(index.meta.get("groups_from") or "the packed copy" for index in grouped))
-    is_val = np.concatenate([index.arrays["is_val"] for index in indexes])
-    rows = np.argsort(is_val, kind="stable").astype(np.int32)
-    starts = [0, *itertools.accumulate(map(len, indexes))][:-1]
-    whole = Source(
-        stores, prefixes, starts, rows, labels[rows], classes, groups[rows] if grouped else None, groups_from
-    )
-    unsupported = []
-    for prefix, index in zip(prefixes, indexes):
-        words = strings(index.arrays["foreign"])
-        unsupported += [(prefix + name, f"{kind} is not supported") for name, kind in zip(words[::2], words[1::2])]
-    boundary = len(whole) - int(np.count_nonzero(is_val))
-    if boundary in (0, len(whole)):
-        return Splits(whole, None, whole, unsupported)
-    return Splits(whole.subset(slice(boundary)), whole.subset(slice(boundary, None)), whole, unsupported)
+def _choose_val(plans: Sequence[Plan], indexes: Sequence[Index]) -> None:
+    """Leaves each `is_val` with TRAIN, VAL, TEST and UNUSED. Several lists are read as one would be. Any other source
+    with a train split is a data set of its own, with its own val."""
+    present = [np.unique(index.arrays["is_val"]).tolist() for index in indexes]
+    overall = choose_held_out([side for own in present for side in own])
+    for plan, index, own in zip(plans, indexes, present):
+        val, sides = choose_held_out(own) if plan.kind != "list" and TRAIN in own else overall, index.arrays["is_val"]
+        roles = np.select([sides == TRAIN, sides == val, sides == TEST], [TRAIN, VAL, TEST], UNUSED)
+        index.arrays["is_val"] = roles.astype(np.int8)
+        index.meta["test_is_val"] = val == TEST and TEST in own

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from diptych.configs.errors import UserError
 
+ENCODINGS = "cp1252, cp1251, gbk, shift_jis or utf-16"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -13,6 +15,7 @@ class Options:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     label_pattern: str | None = None
+    encoding: str | None = None  # of lists and label files that are not UTF-8
 
     @property
     def groups_are_off(self) -> bool:
@@ -25,6 +28,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.label_pattern is not None:
             self._check_label_pattern(self.label_pattern)
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {self.encoding} is not known. Give a name such as {ENCODINGS}.") from None
 
     def _check_label_pattern(self, pattern: str) -> None:
         if self.label_column:

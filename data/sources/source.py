@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from diptych.data.sources.index import TEST, TRAIN, UNUSED, VAL
 from diptych.data.sources.stores import ParquetStore, Store
 
 
@@ -90,6 +91,11 @@ class Source:
 class Splits:
     train: Source
     val: Source | None
-    all: Source  # train, then val, then test
+    all: Source  # train, then val, then test, then the images of any other split, which only get answers
     unsupported: list[tuple[str, str]] = field(default_factory=list)  # (name, reason): images in other formats
     test: Source | None = None  # a test/ beside val/. Only a final model is scored on it, and nothing learns from it
+
+    def sides(self) -> np.ndarray:
+        """For each image of `all`: TRAIN, VAL, TEST or UNUSED, as a packed copy stores it."""
+        counts = [len(part or ()) for part in (self.train, self.val, self.test)]
+        return np.repeat(np.array([TRAIN, VAL, TEST, UNUSED], np.int8), [*counts, len(self.all) - sum(counts)])

@@ -11,8 +11,9 @@ from diptych.data import order
 from diptych.data.decoding.decode import LARGE_FILE, decode, read_file
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.sources.containers.members import Member, read_member
-from diptych.data.sources.containers.parquet import import_pyarrow, read_block
+from diptych.data.sources.containers.parquet import read_block
 from diptych.data.sources.index import Index
+from diptych.data.sources.tables.formats import import_pyarrow
 
 OPEN_FILES = 64  # shards that a process keeps open; more than are streamed side by side
 

@@ -111,10 +111,10 @@ def _write_pixels(
 ) -> Index:
     source, builder = splits.all, IndexBuilder("packed", "", PACKED_COLUMNS, quiet=True)
     builder.meta["groups_from"] = source.groups_from or ("the scenes that were cut into tiles" if tile else "")
-    sizes = source.column("sizes")
+    sizes, sides = source.column("sizes"), splits.sides()
 
     def append(index: int, pieces: Iterable[tiles.Tile]) -> None:
-        name, is_val = source.name(index), index >= len(splits.train)
+        name, is_val = source.name(index), int(sides[index])
         label = source.classes[source.labels[index]] if source.labels[index] >= 0 else None
         # Tiles of one scene resemble each other, so a split must not divide them.
         stated = -1 if source.groups is None else int(source.groups[index])

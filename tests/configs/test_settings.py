@@ -16,14 +16,20 @@ CLEAN = "base_lr: 0.001\nopt: adamw\nsbn: true\ncrop: [0.5, 1]\n"
     "content",
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        ("# réglages\n" + CLEAN.replace(": ", ":\t")).encode("cp1252"),
+        ("# réglages\n" + CLEAN.replace(": ", ":\t")).encode(),
         b"---\nBase-LR: 1e-3\nOPT: AdamW\n\nsbn: Yes\ncrop: 0.5, 1\nbs:\ntemperature:\n",
     ],
 )
 def test_variants_of_a_yaml_file_give_the_clean_result(content, tmp_path):
     (tmp_path / "mine.yaml").write_bytes(content)
     assert read_recipe(str(tmp_path / "mine.yaml")) == {"base_lr": 0.001, "opt": "adamw", "sbn": True, "crop": (0.5, 1)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_a_yaml_file_that_is_not_utf_8_is_refused_with_the_way_out(encoding, tmp_path):
+    (tmp_path / "mine.yaml").write_bytes((CLEAN + "# réglages" * (encoding == "cp1252")).encode(encoding))
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read_recipe(str(tmp_path / "mine.yaml"))
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,11 @@ from diptych.data.sources.containers import members
 from diptych.data.sources.containers.folders import name_order, relative_name
 from diptych.data.sources.containers.kinds import FORMATS, HEAD_BYTES, IMAGE, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES, OUTPUT_NAMES, Listing, is_output_folder
-from diptych.data.sources.containers.members import STORED, Member, Unsupported, read_member
+from diptych.data.sources.containers.members import NOWHERE, STORED, Member, Unsupported, read_member
 from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.options import Options
-from diptych.data.sources.tables.cells import describe_several_labels
-from diptych.data.sources.tables.identities import names_identity
+from diptych.data.sources.tables.cells import Labels
 
 MAX_NESTING = 4  # archives, counting the outermost. ImageNet's download has two
 _MAX_COVERS = 2  # so few images beside inner archives are cover pictures
@@ -41,7 +40,7 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
         scan.sidecars.check_columns()
     index = scan.builder.finish()
     index.meta["shards"] = list(paths)
-    for note in describe_several_labels(index.meta["classes"]):
+    for note in scan.labels.describe():
         index.note(f"{paths[0]}: {note}")
     if (index.arrays["checksums"] < 0).all():
         for key in _ZIP_COLUMNS:
@@ -49,8 +48,8 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
     return Listing(
         index,
         labels_from="the label file beside each image" if index.meta["classes"] else "",
-        groups_from=f"the field '{scan.sidecars.group_key}'" if scan.sidecars.group_key else "",
-        groups_may_be_labels=scan.sidecars.finds_groups and not names_identity(scan.sidecars.group_key),
+        groups_from=f"the field '{scan.sidecars.group_key}'" if scan.sidecars.group_key else "the samples' keys",
+        groups_may_be_labels=scan.sidecars.group_may_be_label,
         containers=scan.containers,
         metadata={name: partial(_read, paths[number], member) for name, (number, member) in scan.metadata.items()},
         other_tables=scan.other_tables,
@@ -73,9 +72,9 @@ def _read(path: str, member: Member) -> bytes:
 
 class _Scan:
     def __init__(self, root: str, options: Options) -> None:
-        self.root = root
-        self.builder = IndexBuilder("shards", root, ("shards", "offsets", *_ZIP_COLUMNS))
-        self.sidecars = Sidecars(options)
+        self.root, self.encoding = root, options.encoding
+        self.builder = IndexBuilder("shards", root, ("shards", "offsets", "companions", *_ZIP_COLUMNS))
+        self.sidecars, self.labels = Sidecars(options), Labels()
         self.containers: set[str] = set()
         self.metadata: dict[str, tuple[int, Member]] = {}
         self.other_tables: list[str] = []
@@ -93,14 +92,16 @@ class _Scan:
         for member in self.without_our_folders(found, archive.name):
             name, suffix = f"{archive.name}/{member.name}", suffix_of(member.name)
             try:
-                if suffix in FORMATS.image_suffixes:
+                if member.offset == NOWHERE:
+                    self.builder.leave_out(1, "file", "stored as sparse, or as a link out of the archive", name)
+                elif suffix in FORMATS.image_suffixes:
                     images.append(member)
                 elif is_archive(name):
                     inner.append(member._replace(name=name))
                 elif name.rpartition("/")[2] in METADATA_FILES:
                     self.metadata[name] = number, member
-                elif self.sidecars.wants(suffix, member.size):
-                    self.sidecars.add(member.name, suffix, read_member(file, member, member.size))
+                elif self.sidecars.wants(member.name, member.size):
+                    self.sidecars.add(path, member.name, read_member(file, member, member.size))
                 elif suffix in TABLE_SUFFIXES:
                     self.other_tables.append(name)
                 elif (kind := FORMATS.kind(name, partial(read_member, file, member, HEAD_BYTES))) == IMAGE:
@@ -110,10 +111,16 @@ class _Scan:
             except ValueError:
                 self.builder.leave_out(1, "file", "damaged in the archive", name)
         self.sidecars.find_group_key()
-        for member in images:
-            label, group = self.sidecars.label_and_group(member.name)
-            place = {"shards": number, "offsets": member.offset, "methods": member.method}
+        for member, sample in zip(images, self.sidecars.samples([member.name for member in images])):
+            place = {
+                "shards": number,
+                "offsets": member.offset,
+                "methods": member.method,
+                "companions": sample.is_companion,
+            }
             place |= {"packed_sizes": member.packed_size, "checksums": member.checksum}
+            label = self.labels.clean(sample.label)
+            group = sample.group or (sample.shared_key and f"{archive.name}/{sample.shared_key}")
             self.builder.add(f"{archive.name}/{member.name}", member.size, label, TRAIN, group, **place)
         if damage:
             self.builder.note(describe_damage(path, damage, len(images)))
@@ -145,13 +152,14 @@ class _Scan:
         """A tar's are in its own order, in which it streams. A zip's are in the order of the unpacked folder."""
         file.seek(archive.offset)
         is_zip = members.is_zip(file.read(members.BLOCK)) or archive.name.lower().endswith(".zip")
-        read = members.zip_members if is_zip else members.tar_members
+        read = partial(members.zip_members, encoding=self.encoding) if is_zip else members.tar_members
         found, damage = list[Member](), None
         try:
             for member in read(file, archive.offset, archive.offset + archive.size):
                 found.append(member)
         except (OSError, ValueError) as error:
             damage = error
+        found = members.follow_links(found)
         if is_zip:
             found.sort(key=_folder_order)
         return found, damage

@@ -174,10 +174,10 @@ class Walk:
             suffix = suffix_of(name)
             if suffix in image_suffixes:
                 images.append(name)
+            elif suffix in TABLE_SUFFIXES or os.path.basename(name) in METADATA_FILES:
+                self.tables.append(name)
             elif self.is_bundle(name):
                 self.bundles.append(self.root + name)
-            elif suffix in TABLE_SUFFIXES:
-                self.tables.append(name)
             elif (kind := self.formats.kind_of_file(self.root + name)) == IMAGE:
                 images.append(name)
             elif kind:

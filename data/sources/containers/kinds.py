@@ -12,7 +12,7 @@ HEAD_BYTES = 256
 TAR_SUFFIXES = ("tar", "tgz")
 ARCHIVE_SUFFIXES = (*TAR_SUFFIXES, "zip")
 PARQUET_SUFFIX = "parquet"
-TABLE_SUFFIXES = ("csv", "tsv", "jsonl")
+TABLE_SUFFIXES = ("csv", "tsv", "jsonl", "xlsx")
 _NEVER_IMAGES = {"txt", "json", "xml", "csv", "tsv", "yaml", "yml", "md", "py", "cls", "html", "zip", "npz", "pth"}
 
 

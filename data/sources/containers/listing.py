@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from diptych.data.sources.index import Index
 
-METADATA_FILES = ("metadata.jsonl", "metadata.csv")  # the Hugging Face convention for labels beside images
+METADATA_FILES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")  # labels beside images, as on the Hub
 OUTPUT_MARKER = ".diptych-output"
 # Any one of these names may be a stray file among a class's images. Only a whole set marks one of our own folders.
 _OUTPUT_SIGNS = (

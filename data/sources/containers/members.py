@@ -1,17 +1,22 @@
 """The files inside a tar or zip archive, each with its place, so that it can later be read without the others."""
 
+import bisect
 import contextlib
 import io
+import itertools
 import os
-import re
+import posixpath
+import stat
 import struct
 import tarfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import BinaryIO, NamedTuple
 
 BLOCK = tarfile.BLOCKSIZE
-MAX_NAME = 1 << 20  # bytes in the record that holds a long name
+NOWHERE = -1  # the offset of a member whose content cannot be read in place
+_MAX_LINKS, _MAX_LINK_GROWTH = 4, 100  # in a chain, and by how much they may multiply the members
+_MAX_LINK_BYTES = 4096
 MAX_UNPACKED = 2 << 30  # bytes in one compressed member of a zip, which must be unpacked in memory
 STORED = zipfile.ZIP_STORED
 _ZIP_METHODS = (STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
@@ -27,6 +32,7 @@ class Member(NamedTuple):
     method: int = STORED  # these three are for zip
     packed_size: int = 0
     checksum: int = -1
+    link: str = ""  # where a symbolic link leads
 
 
 class Unsupported(Exception):
@@ -38,58 +44,82 @@ def is_zip(head: bytes) -> bool:
 
 
 def tar_members(file: BinaryIO, start: int, end: int) -> Iterator[Member]:
-    """Raises ValueError where the archive is damaged. tarfile takes several times as long over a header, and ends a
-    damaged archive without a word."""
+    """Raises ValueError where the archive is damaged."""
     if start == end:
         raise ValueError("it is empty")
     file.seek(start)
     head = file.read(BLOCK)
     if head.startswith(_COMPRESSED) and head[257:262] != b"ustar":
         raise Unsupported("is compressed, so its images cannot be reached by offset. Decompress it first.")
-    at, long_name = start, None
-    places: dict[bytes, tuple[int, int]] = {}
+    # tarfile ends without a word at padding or at a damaged header. Archives joined with `cat` go on after padding.
+    at = start
     while at < end:
         file.seek(at)
-        header = file.read(BLOCK)
-        at += BLOCK
-        if not header:
-            break
-        if not header.strip(b"\0"):  # padding; archives joined with `cat` go on after it
-            continue
-        size = _size_in_header(header)
-        if size is None:
-            raise ValueError(f"no tar header at byte {at - BLOCK:,}")
-        kind = header[156:157]
-        if kind == tarfile.GNUTYPE_LONGNAME:
-            long_name = file.read(min(size, MAX_NAME)).partition(b"\0")[0]
-        elif kind == tarfile.XHDTYPE:
-            records = file.read(min(size, MAX_NAME))
-            if path := re.search(rb"(?:^|\n)\d+ path=([^\n\0]*)\n", records):
-                long_name = path[1]
-        elif kind != tarfile.GNUTYPE_LONGLINK:
-            prefix = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-            name = long_name or prefix + b"/" * bool(prefix) + header[:100].partition(b"\0")[0]
-            long_name = None
-            if kind in (tarfile.REGTYPE, tarfile.AREGTYPE):
-                places[name] = at, size
-            place = places.get(header[157:257].partition(b"\0")[0] if kind == tarfile.LNKTYPE else name)
-            if place:  # a hard link names an earlier member
-                yield Member(os.fsdecode(name).removeprefix("./").lstrip("/"), *place)
-        at += size + -size % BLOCK
-    if at != end:
-        raise ValueError("it ends inside a file")
+        if file.read(min(BLOCK, end - at)).strip(b"\0"):
+            at = yield from _members_of_one_tar(file, at, end)
+        else:
+            at += BLOCK
 
 
-def _size_in_header(header: bytes) -> int | None:
+def _members_of_one_tar(file: BinaryIO, start: int, end: int) -> Generator[Member, None, int]:
+    """Returns where it ends."""
+    files: dict[str, Member] = {}
+    at = start
     try:
-        size = int(header[124:136].strip(b"\0 ") or b"0", 8)
-        intact = int(header[148:156].strip(b"\0 "), 8) == sum(header) - sum(header[148:156]) + 8 * ord(" ")
-    except ValueError:
-        return None
-    return size if intact and len(header) == BLOCK and size >= 0 else None
+        archive = tarfile.TarFile(fileobj=_Span(file, start, end))
+        while (entry := archive.next()) is not None:
+            archive.members.clear()  # type: ignore[attr-defined]
+            if entry.size < 0 or start + archive.offset <= at:
+                raise tarfile.ReadError("a size is negative")
+            at, name = start + archive.offset, _tidy(entry.name)
+            if entry.issym():
+                yield Member(name, NOWHERE, 0, link=entry.linkname)
+            elif entry.islnk():  # a hard link names an earlier member
+                yield files.get(_tidy(entry.linkname), Member(name, NOWHERE, 0))._replace(name=name)
+            elif entry.issparse():
+                yield Member(name, NOWHERE, 0)
+            elif entry.isreg():
+                files[name] = Member(name, start + entry.offset_data, min(entry.size, end - start))
+                yield files[name]
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
+        raise ValueError("it ends inside a file" if at > end else f"{error} at byte {at:,}") from None
+    if at == start:
+        raise ValueError(f"no tar header at byte {at:,}")
+    return at
 
 
-def zip_members(file: BinaryIO, start: int, end: int) -> Iterator[Member]:
+def _tidy(name: str) -> str:
+    return name.partition("\0")[0].removeprefix("./").lstrip("/")
+
+
+def follow_links(members: list[Member]) -> list[Member]:
+    """A symbolic link becomes what it leads to: a file, or those under a folder. Any other stays NOWHERE."""
+    if not any(member.link for member in members):
+        return members
+    by_name = {member.name: member for member in members}
+    names = sorted(by_name)
+
+    def follow(member: Member, name: str, steps: int) -> Iterator[Member]:
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(member.name), member.link))
+        if not member.link or not steps:
+            yield member._replace(name=name)
+        elif target in by_name:
+            yield from follow(by_name[target], name, steps - 1)
+        elif target != "." and not member.name.startswith(f"{target}/"):  # which would be a loop
+            inside = names[bisect.bisect_left(names, f"{target}/") : bisect.bisect_left(names, f"{target}0")]
+            for inner in inside:
+                yield from follow(by_name[inner], name + inner[len(target) :], steps // 2)
+            if not inside:
+                yield member._replace(name=name)
+
+    limit = _MAX_LINK_GROWTH * len(members)
+    found = list(itertools.islice((own for one in members for own in follow(one, one.name, _MAX_LINKS)), limit + 1))
+    if len(found) > limit:
+        raise Unsupported("has too many links to folders. Unpack it first.")
+    return found
+
+
+def zip_members(file: BinaryIO, start: int, end: int, encoding: str | None) -> Iterator[Member]:
     """Raises ValueError where the archive is damaged."""
     try:
         with zipfile.ZipFile(_Span(file, start, end)) as archive:
@@ -97,8 +127,8 @@ def zip_members(file: BinaryIO, start: int, end: int) -> Iterator[Member]:
     except (zipfile.BadZipFile, NotImplementedError, struct.error, OverflowError) as error:
         raise ValueError(f"its table of contents is unreadable: {error}") from None
     for entry in entries:
-        name = _zip_name(entry)
-        if not name or name.endswith("/") or (entry.external_attr >> 28) == 0o12:  # a folder, or a link
+        name = _zip_name(entry, encoding)
+        if not name or name.endswith("/"):
             continue
         if entry.flag_bits & _ENCRYPTED_FLAG:
             raise Unsupported("is encrypted. Unpack it first.")
@@ -113,16 +143,20 @@ def zip_members(file: BinaryIO, start: int, end: int) -> Iterator[Member]:
         if signature != b"PK\3\4":
             raise ValueError(f"no zip header at byte {at:,}")
         offset = at + _LOCAL_HEADER.size + sum(lengths)
-        yield Member(name, offset, entry.file_size, entry.compress_type, entry.compress_size, entry.CRC)
+        member = Member(name, offset, entry.file_size, entry.compress_type, entry.compress_size, entry.CRC)
+        if stat.S_ISLNK(entry.external_attr >> 16 & 0xFFFF):
+            member = Member(name, NOWHERE, 0, link=os.fsdecode(read_member(file, member, _MAX_LINK_BYTES)))
+        yield member
 
 
-def _zip_name(entry: zipfile.ZipInfo) -> str:
+def _zip_name(entry: zipfile.ZipInfo, encoding: str | None) -> str:
     """Windows tools write backslashes, and those of macOS and Linux write UTF-8 without saying so."""
     name = entry.filename
     if not entry.flag_bits & _UTF8_FLAG and not name.isascii():
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    return name.replace("\\", "/").removeprefix("./").lstrip("/")
+        for other in filter(None, (encoding, "utf-8")):
+            with contextlib.suppress(UnicodeError):
+                name = entry.filename.encode("cp437").decode(other)
+    return _tidy(name.replace("\\", "/"))
 
 
 def read_member(file: BinaryIO, member: Member, count: int) -> bytes:
@@ -142,7 +176,7 @@ def read_member(file: BinaryIO, member: Member, count: int) -> bytes:
 
 
 class _Span(io.RawIOBase):
-    """A part of a file as a file of its own, for a zip that lies inside another archive."""
+    """A part of a file as a file of its own, for an archive that lies inside another."""
 
     def __init__(self, file: BinaryIO, start: int, end: int) -> None:
         self.file, self.start, self.size = file, start, end - start

@@ -1,32 +1,28 @@
 """Parquet files as the Hugging Face Hub stores images: a column of {bytes, path}, and class names in the schema."""
 
+import contextlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from diptych.configs.errors import UserError, suggest
 from diptych.data.decoding.formats import identify
 from diptych.data.sources.containers.folders import relative_name
+from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.layout.words import is_mask_name, split_named
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides, as_text, simplify
-from diptych.data.sources.tables.columns import LABEL_HEADERS, SPLIT_HEADERS
+from diptych.data.sources.tables.class_columns import find_class_columns, holds_flags
+from diptych.data.sources.tables.formats import import_pyarrow
+from diptych.data.sources.tables.header import LABEL_HEADERS, SPLIT_HEADERS
 from diptych.data.sources.tables.identities import find_group_column, names_identity
 
 _COLUMNS = ("blocks", "offsets", "is_mask")  # a block is one column of one row group, and is read whole
 _PATH_HEADERS = ("path", "filename", "filepath", "imagepath")
-
-
-def import_pyarrow() -> Any:
-    try:
-        import pyarrow
-        import pyarrow.parquet
-    except ImportError:
-        raise UserError("Parquet files are read with pyarrow, which is missing: pip install pyarrow") from None
-    return pyarrow
 
 
 def list_parquet(root: str, paths: Sequence[str], options: Options) -> Listing:
@@ -101,10 +97,13 @@ class _Scan:
         rest = [name for name in file.schema_arrow.names if name not in found]
         class_names = _class_names(file.schema_arrow)
         label_column = self.find_label_column(path, rest, class_names)
+        labels = _cells(file, label_column, class_names.get(label_column or ""))
+        if label_column is None and not self.options.label_pattern:
+            labels = self.read_class_columns(file, rest) or labels
         self.labels.take_literally(class_names.get(label_column or "", ()))
         group_column = self.find_group_column(file, path, [name for name in rest if name != label_column])
         split_column = _named(rest, SPLIT_HEADERS)
-        splits = [cell.lower() for cell in _cells(file, split_column)]
+        splits = [cell.lower() for cell in _cells(file, split_column, class_names.get(split_column or ""))]
         if split_column and self.sides.understands(split_column, splits):
             self.splits_from = f"the column '{split_column}'"
         else:
@@ -114,13 +113,12 @@ class _Scan:
             _image_names(file, image, _named(rest, _PATH_HEADERS)),
             self.places(file, number, image),
             self.places(file, number, mask or image) if mask else [None] * len(splits),
-            _cells(file, label_column, class_names.get(label_column or "")),
+            labels,
             _cells(file, group_column),
             splits,
         )
         for name, (size, place), mask_place, label, group, split in rows:
-            if (side := self.sides.of(split)) is None:
-                continue
+            side = self.sides.of(split)
             self.builder.add(f"{shard}/{name}", size, self.labels.clean(label), side, group or None, is_mask=0, **place)
             if mask_place:
                 self.builder.add(f"{shard}/{name}/{mask}", mask_place[0], None, TRAIN, None, is_mask=1, **mask_place[1])
@@ -132,13 +130,27 @@ class _Scan:
             label = typed[0]
             if len(typed) > 1:
                 self.notes[f"taking '{label}' as labels. --label_column can choose among {', '.join(typed)}."] = None
-        unused = [name for name in columns if simplify(name) not in (*SPLIT_HEADERS, *_PATH_HEADERS)]
-        unused = [name for name in unused if not names_identity(name)]
         if label:
             self.labels_from = f"the column '{label}'"
-        elif unused and not self.options.label_pattern:
-            self.notes[f"no column is taken as labels. To use one, give --label_column: {', '.join(unused)}."] = None
         return label
+
+    def read_class_columns(self, file: Any, columns: list[str]) -> list[str]:
+        """Each row's label, if there is a column of 0 and 1 for each class."""
+        types = import_pyarrow().types
+        unused = [name for name in columns if simplify(name) not in (*SPLIT_HEADERS, *_PATH_HEADERS)]
+        unused = [name for name in unused if not names_identity(name)]
+        numeric = {
+            name: _cells(file, name) for name in unused if types.is_primitive(file.schema_arrow.field(name).type)
+        }
+        flags = {name: cells for name, cells in numeric.items() if holds_flags(name, cells)}
+        found = find_class_columns(dict(enumerate(flags)), enumerate(zip(*flags.values()), 1))
+        self.notes |= dict.fromkeys(filter(None, [found.note]))
+        if found.names:
+            self.labels_from = found.title()
+            return [found.label(cells) for cells in zip(*flags.values())]
+        if unused:
+            self.notes[f"no column is taken as labels. To use one, give --label_column: {', '.join(unused)}."] = None
+        return []
 
     def find_group_column(self, file: Any, path: str, columns: list[str]) -> str | None:
         """A column that was found in one file holds for the others."""
@@ -167,13 +179,21 @@ class _Scan:
 
 
 def _holds_images(file: Any, field: Any) -> bool:
+    """Sound, videos and documents are stored as {bytes, path} too."""
     types = import_pyarrow().types
-    if types.is_struct(field.type):
-        return field.type.get_field_index("bytes") >= 0
-    if not (types.is_binary(field.type) or types.is_large_binary(field.type)):
+    is_struct = types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0
+    if not (is_struct or types.is_binary(field.type) or types.is_large_binary(field.type)):
         return False
+    feature = _features(file.schema_arrow).get(field.name)
+    if is_struct and isinstance(feature, dict) and "_type" in feature:
+        return feature["_type"] == "Image"
     first = next(file.iter_batches(batch_size=16, columns=[field.name], use_threads=False), None)
-    return first is not None and any(identify(value) for value in first.column(0).to_pylist() if value)
+    values = [] if first is None else [value for value in first.column(0).to_pylist() if value]
+    if not is_struct:
+        return any(map(identify, values))
+    contents = [value["bytes"] for value in values if isinstance(value["bytes"], bytes)]
+    names = [as_text(value.get("path")) for value in values]
+    return not (contents or any(names)) or any(map(identify, contents)) or any(map(FORMATS.has_ending, names))
 
 
 def _image_names(file: Any, column: str, path_column: str | None) -> list[str]:
@@ -204,16 +224,25 @@ def _cells(file: Any, column: str | None, class_names: list[str] | None = None) 
     return [as_text(named(value)) for value in file.read([column], use_threads=False).column(0).to_pylist()]
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
-    """Of each ClassLabel column, and of each column that holds lists of them."""
-    names = {}
+def _features(schema: Any) -> dict[str, Any]:
+    """What the Hugging Face libraries say of each column; nothing if another tool wrote the file."""
     try:
-        for column, feature in json.loads(schema.metadata[b"huggingface"])["info"]["features"].items():
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (LookupError, TypeError, ValueError, RecursionError):
+        return {}
+
+
+def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Of each ClassLabel column, and of each column that holds lists of them. Classes that share a name, as the bird
+    and the machine `crane` do, get their numbers too."""
+    names = {}
+    for column, feature in _features(schema).items():
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
             inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            if isinstance(inner, dict) and inner.get("_type") == "ClassLabel":
-                names[column] = [as_text(name) for name in inner.get("names") or ()]
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError):  # another tool wrote the file
-        pass
+            if inner.get("_type") == "ClassLabel":
+                own = [as_text(name) for name in inner.get("names") or ()]
+                uses = Counter(own)
+                names[column] = [f"{name} ({n})" if uses[name] > 1 else name for n, name in enumerate(own)]
     return names
 
 

@@ -1,33 +1,63 @@
-"""WebDataset's labels: the small files `KEY.cls` and `KEY.json` beside the image `KEY.jpg`."""
+"""WebDataset's samples: files that share a name up to its first dot, such as `KEY.jpg`, `KEY.cls` and `KEY.json`."""
 
 import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from diptych.configs.errors import UserError, suggest
+from diptych.data.decoding.formats import suffix_of
+from diptych.data.sources.index import Index
+from diptych.data.sources.layout.words import is_image_name, is_mask_name, words_of
 from diptych.data.sources.options import Options
+from diptych.data.sources.tables.cells import as_text
 from diptych.data.sources.tables.identities import find_group_column, names_identity
+from diptych.data.sources.tables.text import decode_text
 
 MAX_SIDECAR = 1 << 20  # bytes
 LABEL_KEYS = ("cls", "label", "class")
+_NO_PICTURES = {"depth", "disparity", "normal", "normals", "flow", "output", "target"}
+
+
+class Sample(NamedTuple):
+    """What is known of one image."""
+
+    label: str
+    group: str
+    shared_key: str  # if the sample has several pictures, as `0.left.jpg` and `0.right.jpg`
+    is_companion: bool  # it only goes with the sample's picture, as `0.depth.png` goes with `0.jpg`
 
 
 class Sidecars:
     """The fields of one archive's samples at a time."""
 
     def __init__(self, options: Options) -> None:
+        self.encoding = options.encoding
         self.columns = {"--label_column": options.label_column, "--group_column": options.named_group_column}
         self.label_keys = (options.label_column.lower(),) if options.label_column else LABEL_KEYS
         self.group_key = (options.named_group_column or "").lower()
-        self.finds_groups = not options.group_column
+        self.finds_groups, self.group_may_be_label = not options.group_column, False
         self.suffixes = {"json", *LABEL_KEYS, *(column.lower() for column in self.columns.values() if column)}
-        self.fields: dict[str, dict[str, str]] = {}
+        self.fields: dict[str, dict[str, str]] = {}  # by the file's name without its last ending
         self.known_fields: set[str] = set()
 
-    def wants(self, suffix: str, size: int) -> bool:
-        return (suffix in self.suffixes or names_identity(suffix)) and size < MAX_SIDECAR
+    def wants(self, name: str, size: int) -> bool:
+        suffix = suffix_of(name)
+        is_field = suffix in self.suffixes or _endings(name) in self.suffixes or names_identity(suffix)
+        return is_field and size < MAX_SIDECAR
 
-    def add(self, name: str, suffix: str, content: bytes) -> None:
-        fields = _parse(suffix, content)
-        self.fields.setdefault(name.rpartition(".")[0], {}).update(fields)
+    def add(self, archive: str, name: str, content: bytes) -> None:
+        """Raises ValueError if a JSON file is damaged."""
+        if suffix_of(name) == "json":
+            fields = _json_fields(content)
+        else:
+            text = as_text(decode_text(f"{archive}/{name}", content, self.encoding))
+            names = {suffix_of(name)} | ({_endings(name)} & self.suffixes)
+            fields = dict.fromkeys(names, text) if text else {}
+        self.fields.setdefault(_stem(name), {}).update(fields)
         self.known_fields.update(fields)
 
     def find_group_key(self) -> None:
@@ -35,12 +65,34 @@ class Sidecars:
         if self.finds_groups and not self.group_key:
             keys = sorted(self.known_fields.difference(self.label_keys))
             found = find_group_column(keys, lambda at: (fields.get(keys[at], "") for fields in self.fields.values()))
-            self.group_key = "" if found is None else keys[found]
+            if found is not None:
+                self.group_key, self.group_may_be_label = keys[found], not names_identity(keys[found])
 
-    def label_and_group(self, image: str) -> tuple[str | None, str | None]:
-        fields = self.fields.get(_key(image)) or self.fields.get(image.rpartition(".")[0]) or {}
-        label = next((fields[key] for key in self.label_keys if key in fields), None)
-        return label, fields.get(self.group_key) if self.group_key else None
+    def samples(self, images: Sequence[str]) -> Iterator[Sample]:
+        """Outside WebDataset, names have dots too: `a.1.cls` beside `a.1.jpg` is about that image alone."""
+        own_names = {*images, *map(_stem, images)}
+        shared: dict[str, dict[str, str]] = defaultdict(dict)
+        for stem, fields in self.fields.items():
+            if stem == _key(stem) or not (stem in own_names or re.search(r"\d", _endings(stem))):
+                shared[_key(stem)] |= fields
+
+        def own_fields(image: str) -> dict[str, str]:
+            return self.fields.get(image) or ({} if _stem(image) == _key(image) else self.fields.get(_stem(image), {}))
+
+        members = defaultdict(list)
+        for image in images:
+            if self.label_in(shared.get(_key(image), {})) and not self.label_in(own_fields(image)):
+                members[_key(image)].append(image)
+        pictures = {key: _pictures(own) for key, own in members.items()}
+        companions = {image for key, own in members.items() for image in own if image not in pictures[key]}
+        for image in images:
+            key = _key(image)
+            fields = shared.get(key, {}) | own_fields(image)
+            has_several = self.finds_groups and len(pictures.get(key, ())) > 1
+            yield Sample(self.label_in(fields), fields.get(self.group_key, ""), key * has_several, image in companions)
+
+    def label_in(self, fields: dict[str, str]) -> str:
+        return next((fields[name] for name in self.label_keys if name in fields), "")
 
     def check_columns(self) -> None:
         for flag, column in self.columns.items():
@@ -48,18 +100,44 @@ class Sidecars:
                 raise UserError(f"{flag} {column}: the shards have no such field. {suggest(column, self.known_fields)}")
 
 
+def drop_companions(index: Index, options: Options) -> None:
+    """Those that the layout rules have not taken for masks, unless --include has chosen the files."""
+    is_companion = index.arrays.pop("companions", np.zeros(0)) > 0
+    if is_companion.any() and not (options.include or is_companion.all()):
+        reason = "that only go with a sample's picture (--include '*' reads them as images)"
+        index.leave_out(int(is_companion.sum()), "file", reason, index.name(int(is_companion.argmax())))
+        index.keep(~is_companion)
+
+
+def _pictures(images: list[str]) -> set[str]:
+    """Of one sample: `0.jpg`, else such as `0.rgb.png`, else all that are no depth maps, masks or the like."""
+    fields = {image: _stem(image)[len(_key(image)) + 1 :] for image in images}
+    others = {
+        image for image, name in fields.items() if is_mask_name(name) or _NO_PICTURES.intersection(words_of(name))
+    }
+    bare = {image for image, name in fields.items() if not name}
+    named = {image for image, name in fields.items() if is_image_name(name)}
+    return bare or named - others or set(images) - others or set(images)
+
+
 def _key(name: str) -> str:
-    """WebDataset's rule: the files of one sample share their name up to its first dot."""
     folder, slash, base = name.rpartition("/")
     return folder + slash + base.partition(".")[0]
 
 
-def _parse(suffix: str, content: bytes) -> dict[str, str]:
-    if suffix != "json":
-        text = content.decode("utf-8-sig", "replace").strip()
-        return {suffix: text} if text else {}
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name != _key(name) else name
+
+
+def _endings(name: str) -> str:
+    """The name of a file's field, such as `cls` or `output.cls`."""
+    return name[len(_key(name)) + 1 :].lower()
+
+
+def _json_fields(content: bytes) -> dict[str, str]:
     try:
-        items = json.loads(content).items()
-    except (ValueError, AttributeError, RecursionError):
-        return {}
-    return {key.lower(): str(value) for key, value in items if isinstance(value, str | int | float) and value != ""}
+        record = json.loads(content)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    items = record.items() if isinstance(record, dict) else ()
+    return {key.lower(): as_text(value) for key, value in items if isinstance(value, str | int | float) and value != ""}

@@ -8,11 +8,11 @@ from diptych.data.sources.account import TAKEN_FOR_MASKS
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, Index, strings
 from diptych.data.sources.layout.bands import find_band_files
-from diptych.data.sources.layout.classes import find_classes
+from diptych.data.sources.layout.classes import find_classes, find_spare_classes
 from diptych.data.sources.layout.masks import find_masks
 from diptych.data.sources.layout.pairing import preference
 from diptych.data.sources.layout.selection import label_by_pattern, leave_out_rows, select
-from diptych.data.sources.layout.splits import describe_splits, find_splits, settle_sides
+from diptych.data.sources.layout.splits import find_splits, mark_spare_folders, write_sides
 from diptych.data.sources.layout.tree import Folder, count_images, make_folders
 from diptych.data.sources.layout.words import is_plain_name
 from diptych.data.sources.options import Options
@@ -37,7 +37,7 @@ def arrange(listing: Listing, options: Options) -> Index:
     del names
 
     folders = _set_masks_aside(index, folders, kept, included, mask_rows)
-    folders = _divide(listing, folders, kept, included)
+    _divide(listing, folders, kept, included)
     if options.label_pattern:
         label_by_pattern(index, np.flatnonzero(kept), options.label_pattern)
     _label(listing, folders, options)
@@ -85,37 +85,20 @@ def _set_masks_aside(
     return [folder for folder in folders if folder.rows]
 
 
-def _divide(listing: Listing, folders: list[Folder], kept: np.ndarray, included: list[np.ndarray]) -> list[Folder]:
+def _divide(listing: Listing, folders: list[Folder], kept: np.ndarray, included: list[np.ndarray]) -> None:
     index = listing.index
     beside = find_splits(folders, has_labels=bool(listing.labels_from) and not listing.folders_come_first)
     if listing.splits_from:
-        settle_sides(index, index.arrays["is_val"], kept)
         index.meta["splits_from"] = listing.splits_from
-        return [folder for folder in folders if kept[folder.rows].any()]
-
-    rows = [row for folder in beside for row in folder.rows]
-    rows = sorted(set(rows) - _asked_for(rows, kept, included))
-    if rows:
-        leave_out_rows(index, rows, "image", "outside the splits' folders")
-        index.note(
-            f"In {index.meta['root']}, leaving out {len(rows):,} images that lie beside the splits' folders, such as "
-            f"{index.name(rows[0])}. To train on them too, give --include '*' and a pattern for just them."
-        )
-        kept[rows] = False
-    sides = np.full(len(index), TRAIN, np.int8)
-    for folder in folders:
-        if folder.side is not None and folder.side != TRAIN:
-            sides[folder.rows] = folder.side
-    held_out = settle_sides(index, sides, kept)
-    if not kept.all():
-        folders = [folder for folder in folders if kept[folder.rows].any()]
-    if held_out is not None:
-        index.meta["splits_from"] = describe_splits(folders, held_out)
-    return folders
+    else:
+        rows = [row for folder in beside for row in folder.rows]
+        write_sides(index, folders, sorted(set(rows) - _asked_for(rows, kept, included)))
+    mark_spare_folders(folders, index.arrays["is_val"], kept)
 
 
 def _label(listing: Listing, folders: list[Folder], options: Options) -> None:
     index = listing.index
+    spare, folders = [f for f in folders if f.is_spare], [f for f in folders if not f.is_spare]
     by_folder = find_classes(folders)
     band_files = find_band_files(folders, by_folder)
     if band_files:
@@ -137,7 +120,7 @@ def _label(listing: Listing, folders: list[Folder], options: Options) -> None:
     # Shards with label files may lie beside shards with folders for the same classes.
     numbers = {name: number for number, name in enumerate(index.meta["classes"])}
     labels = index.arrays["labels"] = index.arrays["labels"].copy()
-    for folder, name in by_folder.items():
+    for folder, name in (by_folder | find_spare_classes(spare, by_folder.values())).items():
         name = unicodedata.normalize("NFC", name)
         if not listing.labels_from:
             labels[folder.rows] = numbers.setdefault(name, len(numbers))

@@ -1,10 +1,12 @@
 """Which folders are classes: the first level at which a split's folders differ."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.tree import Folder, Parts, children, common_depth, count_images
 from diptych.data.sources.layout.words import is_part_name, is_plain_name, split_named
+from diptych.data.sources.spelling import unify
 
 _STRAY_SHARE = 0.05  # so few loose images beside a folder, such as a preview, do not stop it from being a wrapper
 _UNLABELLED = {"unlabeled", "unlabelled"}
@@ -39,7 +41,27 @@ def find_classes(folders: list[Folder]) -> dict[Folder, str]:
         depth = common_depth(places)
         labels = {folder: folder.parts[depth] for folder in folders if len(folder.parts) > depth}
         labels = {folder: name for folder, name in labels.items() if folder.split_depth != depth}
-    return {} if all(map(is_part_name, set(labels.values()))) else labels
+    if all(map(is_part_name, set(labels.values()))):
+        return {}
+    by_side = defaultdict(list)
+    for folder, name in labels.items():
+        by_side[folder.side or TRAIN].append(name)
+    spelled = unify((name for side in sorted(by_side) for name in by_side[side]), by_side.values())
+    return {folder: spelled[name] for folder, name in labels.items()}  # train/cat/ and val/Cat/
+
+
+def find_spare_classes(folders: list[Folder], classes: Iterable[str]) -> dict[Folder, str]:
+    """A folder outside train and val has a class if its path names one of theirs, best below its split's folder."""
+    known = set(classes)
+    spelled = unify([*known, *(part for folder in folders for part in folder.parts)], [known])
+    meant = {spelled[name]: name for name in known}
+    labels = {}
+    for folder in folders:
+        depth = folder.split_depth
+        parts = folder.parts if depth is None else folder.parts[depth + 1 :] + folder.parts[:depth][::-1]
+        if name := next((meant[spelled[part]] for part in parts if spelled[part] in meant), None):
+            labels[folder] = name
+    return labels
 
 
 def _first_fork(folders: list[Folder], depth: int) -> int:

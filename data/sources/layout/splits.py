@@ -4,23 +4,22 @@ from collections.abc import Collection
 
 import numpy as np
 
-from diptych.data.sources.index import DEV, HOLDOUT, NO_SIDE, TEST, TRAIN, VAL, Index
+from diptych.data.sources.index import TEST, TRAIN, UNUSED, Index
 from diptych.data.sources.layout.tree import Folder, children, common_depth, count_images
 from diptych.data.sources.layout.words import is_plain_name, splits_among
 
 _SEARCH_DEPTH = 4  # levels below the top at which splits are looked for, as in bottle/train/ and bottle/test/
-_NAMES = {VAL: "val", DEV: "dev", TEST: "test", HOLDOUT: "eval"}
 
 
 def find_splits(folders: list[Folder], has_labels: bool) -> list[Folder]:
     """Sets each folder's side, and returns those that lie beside the splits. Where the source `has_labels` of its own,
     a train/ alone says too little to leave anything out."""
-    beside = []
+    beside = [folder for folder in folders if folder.side == UNUSED]
     # An archive that is named after a held-out split is that split throughout.
     for group in [[folder for folder in folders if folder.side == side] for side in (None, TRAIN)]:
         beside += _split_group(group, has_labels)
     for folder in folders:
-        folder.side = TRAIN if folder.side is None else folder.side
+        folder.side = TRAIN if folder.side in (None, UNUSED) else folder.side
     return beside
 
 
@@ -76,34 +75,39 @@ def _assign(named: dict[str, list[Folder]], sides: dict[str, int], depth: int) -
 
 
 def choose_held_out(sides: Collection[int]) -> int | None:
-    """val if there is one, else dev, else test. A test split is otherwise never touched."""
-    return min(set(sides) - {TRAIN}, default=None)
+    """The split that serves as val: val if there is one, else dev, else test, else holdout."""
+    return min(set(sides) - {TRAIN, UNUSED}, default=None)
 
 
-def settle_sides(index: Index, sides: np.ndarray, kept: np.ndarray) -> int | None:
-    """Writes the index's `is_val`, takes the unused splits out of `kept`, and returns the held-out side."""
-    kept &= sides != NO_SIDE
-    present = np.unique(sides[kept]).tolist()
-    held_out = choose_held_out(present)
-    for side in present:
-        if side not in (TRAIN, held_out):
-            rows = np.flatnonzero(kept & (sides == side))
-            index.leave_out(len(rows), "image", describe_unused(side), index.name(rows[0]))
-            kept[rows] = False
-    if TRAIN in present and held_out in (TEST, HOLDOUT):
-        index.note(f"{index.meta['root']} has no val split, so the {_NAMES[held_out]} split takes its place.")
-    index.arrays["is_val"] = (sides != TRAIN).astype(np.int8)
-    return held_out
+def write_sides(index: Index, folders: list[Folder], beside: list[int]) -> None:
+    """For a source that states no splits. The rows `beside` them are not trained on."""
+    sides = index.arrays["is_val"] = np.full(len(index), TRAIN, np.int8)
+    for folder in folders:
+        if folder.side is not None and folder.side != TRAIN:
+            sides[folder.rows] = folder.side
+    sides[beside] = UNUSED
+    if beside:
+        index.note(
+            f"In {index.meta['root']}, {len(beside):,} images such as {index.name(beside[0])} lie beside the splits, "
+            "and are not trained on. To train on them too, give --include '*' and a pattern for just them."
+        )
+    held_out = choose_held_out([folder.side or TRAIN for folder in folders])
+    if held_out is not None:
+        index.meta["splits_from"] = _describe_splits(folders, held_out)
 
 
-def describe_unused(side: int) -> str:
-    return f"in the {_NAMES[side]} split, as another is held out"
+def mark_spare_folders(folders: list[Folder], sides: np.ndarray, kept: np.ndarray) -> None:
+    """Those with no image in train or val."""
+    is_used = (sides == TRAIN) | (sides == choose_held_out(np.unique(sides[kept]).tolist()))
+    if not is_used[kept].all() and is_used[kept].any():
+        for folder in folders:
+            folder.is_spare = not is_used[folder.rows].any()
 
 
-def describe_splits(folders: list[Folder], held_out: int | None) -> str:
+def _describe_splits(folders: list[Folder], held_out: int) -> str:
     """Where the splits come from, for the account."""
     names: dict[str, None] = {}
-    for side in (TRAIN, held_out):
+    for side in (TRAIN, held_out, TEST):
         for folder in folders:
             if folder.side == side and folder.split_depth is not None:
                 names[f"{folder.parts[folder.split_depth]}/"] = None

@@ -7,18 +7,20 @@ from dataclasses import dataclass, field
 
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.containers.kinds import ARCHIVE_SUFFIXES, PARQUET_SUFFIX
-from diptych.data.sources.index import TRAIN
+from diptych.data.sources.index import TRAIN, UNUSED
 from diptych.data.sources.layout.words import (
     SHARD_WORDS,
     SPLIT_WORDS,
     is_image_name,
     is_mask_name,
     split_named,
+    split_of_path,
     words_of,
 )
 
 MAX_DEPTH = 64  # levels of folders that are interpreted; images below that are still read
 Parts = tuple[str, ...]
+_HUB_SHARD = re.compile(r"-\d{5}-of-\d{5}.*")
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +33,7 @@ class Folder:
     parts: Parts = ()  # the path as the rules see it
     side: int | None = None  # its split, once known
     split_depth: int | None = None  # which of `parts` names that split, if one does
+    is_spare: bool = False  # it is neither in train nor in val, and has no say in what the classes are
 
     def drop(self, rows: Collection[int]) -> None:
         kept = [at for at, row in enumerate(self.rows) if row not in rows]
@@ -101,6 +104,8 @@ def _place_containers(folders: list[Folder], containers: Collection[str]) -> Non
     have_roles = len(set(names)) == len(names) and all(map(_has_role, names))
     for container, inside in contents.items():
         outer = _parts(container)
+        if sides.get(container) == UNUSED and split_of_path(container) is None and _name_splits(inside):
+            del sides[container]  # it has splits of its own
         if not _is_bundle(container):
             outer = outer[-1:] if have_roles else outer
         elif container in outer_archives:
@@ -112,6 +117,10 @@ def _place_containers(folders: list[Folder], containers: Collection[str]) -> Non
         for folder in inside:
             folder.parts = outer + folder.parts
             folder.side = sides.get(container)
+
+
+def _name_splits(folders: list[Folder]) -> bool:
+    return any(part.lower() in SPLIT_WORDS for folder in folders for part in folder.parts)
 
 
 def _has_role(name: str) -> bool:
@@ -149,4 +158,38 @@ def _sides_by_name(bundles: list[str]) -> dict[str, int]:
             last = bundle.rpartition("/")[2]
             both = {SPLIT_WORDS.get(word) for word in words_of(last)} & telling.keys()
             sides[bundle] = TRAIN if TRAIN in both else next(side for side in reversed(own) if side in telling)
+    sides |= dict.fromkeys(_other_splits(bundles, sides), UNUSED)
     return sides if set(sides.values()) - {TRAIN} else {}
+
+
+def _other_splits(bundles: list[str], sides: dict[str, int]) -> list[str]:
+    """A split may have any name: `ood` beside `train` is one, and so is `test_ood` beside `test`."""
+    trained = [bundle for bundle, side in sides.items() if side == TRAIN]
+    if not trained:
+        return []
+    usual = set(map(_qualifiers, trained))
+    has_usual = {side for bundle, side in sides.items() if _qualifiers(bundle) in usual}
+    homes = set(map(_home_of_splits, trained)) - {None}
+    has_held_out = len(trained) < len(sides)
+
+    def is_other(bundle: str) -> bool:
+        if bundle in sides:
+            return sides[bundle] in has_usual and _qualifiers(bundle) not in usual
+        return has_held_out or _home_of_splits(bundle) in homes
+
+    return list(filter(is_other, bundles))
+
+
+def _qualifiers(bundle: str) -> frozenset[str]:
+    """What stands beside the word for the split, in the last part of the path that has one."""
+    parts = [_HUB_SHARD.sub("", _stem(part)) for part in bundle.split("/")]
+    named = next((part for part in reversed(parts) if not SPLIT_WORDS.keys().isdisjoint(words_of(part))), "")
+    return frozenset(words_of(named)).difference(SPLIT_WORDS, SHARD_WORDS)
+
+
+def _home_of_splits(bundle: str) -> str | None:
+    """The folder that holds `SPLIT-00000-of-00004.parquet`, `SPLIT-000.tar` or `SPLIT/0000.parquet`."""
+    folder, _, name = bundle.rpartition("/")
+    if _stem(name).isdecimal():
+        return folder.rpartition("/")[0]
+    return folder if _HUB_SHARD.search(name) or re.search(r"-\d{3,}$", _stem(name)) else None

@@ -70,11 +70,13 @@ def splits_among(names: Collection[str]) -> dict[str, int]:
     named = {name: side for name in names if (side := split_named(name)) is not None}
     rests = {name: tuple(word for word in words_of(name) if word not in SPLIT_WORDS) for name in named}
     found = {name: side for name, side in named.items() if name.lower() in SPLIT_WORDS}
-    settled = {side == TRAIN for side in found.values()}
+    bare = set(found.values())
+    settled = {side == TRAIN for side in bare}
     kinds = {(rests[name], side == TRAIN) for name, side in named.items()}
     for name, side in named.items():
         has_partner = (rests[name], side != TRAIN) in kinds
-        if (side == TRAIN) not in settled and (has_partner or _PLAIN_WORDS.issuperset(rests[name])):
+        is_open = (side == TRAIN) not in settled or (side == TEST and TEST not in bare)
+        if is_open and (has_partner or _PLAIN_WORDS.issuperset(rests[name])):
             found[name] = side
     return found
 

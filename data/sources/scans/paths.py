@@ -87,7 +87,7 @@ def _kind_of(path: str) -> str:
     if is_archive(path):
         return "archives"
     if suffix_of(path) == PARQUET_SUFFIX:
-        return "parquet"
+        return "list" if os.path.basename(path) in METADATA_FILES else "parquet"
     return "files" if FORMATS.kind_of_file(path) else "list"
 
 

@@ -11,13 +11,15 @@ from diptych.data.sources.containers.archives import list_archives
 from diptych.data.sources.containers.folders import list_tree, relative_name
 from diptych.data.sources.containers.kinds import PARQUET_SUFFIX
 from diptych.data.sources.containers.listing import Listing
-from diptych.data.sources.containers.parquet import import_pyarrow, list_parquet
+from diptych.data.sources.containers.parquet import list_parquet
+from diptych.data.sources.containers.sidecars import drop_companions
 from diptych.data.sources.group_ids import NO_GROUP, repeat_the_labels
 from diptych.data.sources.index import Index
 from diptych.data.sources.layout.arrange import arrange
 from diptych.data.sources.layout.selection import matching
 from diptych.data.sources.options import Options
 from diptych.data.sources.scans.paths import Plan
+from diptych.data.sources.tables.formats import import_pyarrow
 from diptych.data.sources.tables.lists import list_table
 
 MAX_PREVIEWS = 100  # with more loose images than this, the archives beside them are not even opened
@@ -27,6 +29,7 @@ _MAX_TEASERS = 10
 def scan(plan: Plan, options: Options) -> Index:
     listing = _list(plan, options)
     index = arrange(listing, options)
+    drop_companions(index, options)
     if listing.groups_may_be_labels and repeat_the_labels(index.arrays["groups"], index.arrays["labels"]):
         index.arrays["groups"] = np.full(len(index), NO_GROUP, np.int64)
     index.meta["groups_from"] = listing.groups_from

@@ -3,13 +3,17 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from diptych.data.sources.index import DEV, HOLDOUT, TEST, TRAIN, VAL
+import numpy as np
+
+from diptych.data.sources.index import DEV, HOLDOUT, TEST, TRAIN, UNUSED, VAL, Index
 from diptych.data.sources.layout.words import SPLIT_WORDS, words_of
+from diptych.data.sources.spelling import spelling_key, unify
 
 NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
+NO_LABEL |= {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}  # what a failed formula leaves
 _YES, _NO = ("true", "yes", "1", "1.0"), ("false", "no", "0", "0.0")
 YES_OR_NO = {*_YES, *_NO}
 # Columns of true and false, as fastai's and CUB's tables have: the side of a yes, and of a no.
@@ -45,21 +49,29 @@ class Labels:
     def clean(self, cell: str) -> str | None:
         if cell not in self.of_cell:
             text = " ".join(unicodedata.normalize("NFC", cell).split())
-            key = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", text.casefold() if len(text) > 1 else text)
+            key = spelling_key(text)
             label = self.of_cell[cell] = None if key in NO_LABEL else self.of_key.setdefault(key, text)
             if label != text:
                 self.notes.append(f"'{text}' is read as " + (f"'{label}'." if label else "no label."))
         return self.of_cell[cell]
+
+    def restore_zeros(self, index: Index) -> None:
+        """7 beside 007 is what a spreadsheet has left of it."""
+        spelled = unify(index.meta["classes"])
+        numbers = {name: number for number, name in enumerate(dict.fromkeys(spelled.values()))}
+        table = np.array([*(numbers[spelled[name]] for name in index.meta["classes"]), -1], np.int32)
+        index.arrays["labels"], index.meta["classes"] = table[index.arrays["labels"]], list(numbers)
+        self.notes += [f"'{name}' is read as '{meant}'." for name, meant in spelled.items() if name != meant]
 
     def take_literally(self, names: Iterable[str]) -> None:
         """For names that a schema declares, of which even `NA` is meant."""
         self.of_cell |= {name: name for name in names if name}
 
     def describe(self) -> list[str]:
-        return self.notes[:5] + describe_several_labels({label for label in self.of_cell.values() if label})
+        return self.notes[:5] + _describe_several_labels({label for label in self.of_cell.values() if label})
 
 
-def describe_several_labels(labels: Collection[str]) -> list[str]:
+def _describe_several_labels(labels: Collection[str]) -> list[str]:
     if (example := _with_several_labels(sorted(labels))) is None:
         return []
     return [
@@ -88,12 +100,11 @@ def _with_several_labels(labels: Collection[str]) -> str | None:
 
 
 class Sides:
-    """The split that each cell names. One that is not understood is on neither side."""
+    """The split that each cell names. One that is not understood is UNUSED."""
 
-    def __init__(self, words: Mapping[str, int] = SPLIT_WORDS, loosely: bool = True) -> None:
-        self.words = {"": TRAIN, **words}
+    def __init__(self) -> None:
+        self.words = {"": TRAIN, **SPLIT_WORDS}
         self.of_cell: dict[str, int | None] = dict(self.words)
-        self.loosely = loosely
         self.unknown: Counter[str] = Counter()
         self.notes: list[str] = []
 
@@ -107,7 +118,7 @@ class Sides:
             words = words_of(unicodedata.normalize("NFKC", cell))
             sides = {SPLIT_WORDS[word] for word in (*words, "".join(words)) if word in SPLIT_WORDS}
             sides |= {side for word, side in (("publictest", DEV), ("privatetest", HOLDOUT)) if word in words}
-            self.of_cell[cell] = sides.pop() if len(sides) == 1 and self.loosely else None
+            self.of_cell[cell] = sides.pop() if len(sides) == 1 else None
         return self.of_cell[cell]
 
     def understands(self, header: str, cells: Iterable[str]) -> bool:
@@ -123,14 +134,14 @@ class Sides:
             self.notes.append(note)
         return False
 
-    def of(self, cell: str) -> int | None:
+    def of(self, cell: str) -> int:
         side = self.meaning(cell)
         if side is None:
             self.unknown[cell] += 1
-        return side
+        return UNUSED if side is None else side
 
     def describe(self) -> list[str]:
         return self.notes + [
-            f"leaving out {count:,} rows in the split '{word}', which is not understood. Write train, val or test."
+            f"{count:,} rows in the split '{word}' are neither trained on nor scored. Splits are train, val and test."
             for word, count in self.unknown.most_common(5)
         ]

@@ -1,7 +1,5 @@
 """Which column of a table holds what, from the flags, the header and the rows."""
 
-import itertools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from diptych.configs.errors import UserError, suggest
@@ -9,42 +7,29 @@ from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.words import is_mask_name
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides, simplify
+from diptych.data.sources.tables.class_columns import ClassColumns, find_class_columns, holds_flags
+from diptych.data.sources.tables.header import (
+    IMAGE_HEADER,
+    LABEL_HEADERS,
+    SAMPLE_ROWS,
+    SPLIT_HEADERS,
+    is_comment,
+    read_head,
+)
 from diptych.data.sources.tables.identities import find_group_column, names_identity
-from diptych.data.sources.tables.rows import Row, Table
+from diptych.data.sources.tables.rows import IsKey, Row, Table
 
-LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "labelname", "classid", "y")
-SPLIT_HEADERS = ("split", "set", "subset", "partition")
-SAMPLE_ROWS = 200
 _MAX_SPLITS = 6
-_MAX_HEADER_ROWS = 4
-
-
-class NoImages(UserError):
-    """No cell of the table names an image."""
+_NEARLY_ALL = 0.9
 
 
 class Columns:
-    """Built from a table's first rows. `is_key` says whether a cell names an image."""
+    """Built from a table's first rows."""
 
-    def __init__(self, table: Table, is_key: Callable[[str], bool], options: Options, sides: Sides) -> None:
+    def __init__(self, table: Table, is_key: IsKey, options: Options, sides: Sides) -> None:
         self.table, self.file, self.is_key, self.sides = table, table.path, is_key, sides
         self.notes: list[str] = []
-        rows, above = table.rows(is_key), []
-        for first in rows:
-            if any(map(is_key, first.cells)):
-                break
-            above.append(first)
-        else:
-            cause = {0: "is empty, and ", 1: "has only one row, and "}.get(len(above), "")
-            raise NoImages(
-                f"{self.file} {cause}names no image files. A list needs a column of paths (a/1.jpg), or of the names "
-                "that images in or under its folder have without their endings."
-            )
-        self.first_line = first.line
-        self.sample = [row for row in (first, *itertools.islice(rows, SAMPLE_ROWS)) if any(map(is_key, row.cells))]
-        self.usual_width = Counter(len(row.cells) for row in self.sample).most_common(1)[0][0]
-        headers = (row.cells for row in reversed(above) if sum(map(bool, row.cells)) >= min(self.usual_width, 2))
-        self.header = self.choose_header(list(itertools.islice(headers, _MAX_HEADER_ROWS)))
+        self.header, self.first_line, self.sample, self.usual_width = read_head(table, is_key)
         self.names = [simplify(name) for name in self.header]
         self.width = max(len(self.header), *(len(row.cells) for row in self.sample))
         self.values = [[row.cell(column) for row in self.sample] for column in range(self.width)]
@@ -57,6 +42,7 @@ class Columns:
         self.label_is_guessed = False
         self.label_is_open = False  # several columns might hold labels
         self.group_may_be_label = False
+        self.class_columns = ClassColumns()
         wants_label = self.label is None and not options.label_pattern
         if wants_label and (named := self.named(LABEL_HEADERS)) not in (None, self.path, self.mask):
             self.label, wants_label = named, False
@@ -67,18 +53,23 @@ class Columns:
         if options.groups_are_off:
             self.group = None
 
-    def choose_header(self, nearest_first: list[list[str]]) -> list[str]:
-        """Titles may stand above the header, and units or explanations below it."""
-
-        def likeness(cells: list[str]) -> tuple[bool, int]:
-            names = list(filter(None, map(simplify, cells)))
-            return any(name in (*LABEL_HEADERS, *SPLIT_HEADERS) for name in names), min(len(names), self.usual_width)
-
-        return max(nearest_first, key=likeness, default=[])
-
-    def rows(self) -> Iterator[Row]:
+    def rows(self, on_comment: Callable[[int], None] = lambda line: None) -> Iterator[Row]:
         """Those below the header, which may come again where tables were joined."""
-        return (row for row in self.table.rows(self.is_key) if row.line >= self.first_line and row.cells != self.header)
+        for row in self.table.rows(self.is_key):
+            if row.line < self.first_line or row.cells == self.header:
+                continue
+            if not is_comment(row, self.is_key):
+                yield row
+            elif len(row.cells) >= self.usual_width > 1 or any(map(self.is_key, row.cells)):
+                on_comment(row.line)
+
+    def label_of(self, row: Row) -> str:
+        return self.class_columns.label(row.cells) if self.class_columns.names else row.cell(self.label)
+
+    def labels_from(self) -> str:
+        if self.class_columns.names:
+            return self.class_columns.title()
+        return "" if self.label is None else self.title(self.label)
 
     def sampled_paths(self) -> list[str]:
         return list(filter(self.is_key, self.values[self.path]))
@@ -90,7 +81,7 @@ class Columns:
         """A column that is empty in the first rows may be filled later, as when labelling began at the end."""
         is_whole = len(self.sample) < SAMPLE_ROWS // 2
         blank = {column for column, cells in enumerate(self.values) if not any(cells)}
-        if is_whole or not (blank or (self.width == 1 and self.table.separator)):
+        if is_whole or not (blank or (self.width == 1 and self.table.has_columns)):
             return
         for row in self.rows():
             if len(row.cells) > 1 and any(map(self.is_key, row.cells)):
@@ -108,13 +99,27 @@ class Columns:
         columns = [column for column, count in enumerate(counts) if count and self.names_files(column, counts)]
         masks = [column for column in columns if self.names_masks(column)]
         pictures = [column for column in columns if column not in masks] or columns
-        # Where ids are numbers, a column that counts the rows may fit as well as the ids do.
-        path = max(pictures, key=lambda column: (counts[column], self.names[column : column + 1] != [""]))
+        most = max(counts[column] for column in pictures)
+        path = max(pictures, key=lambda column: self.likeness_to_images(column, counts[column], most))
         return path, next((column for column in masks if column != path), None), set(columns)
+
+    def likeness_to_images(self, column: int, count: int, most: int) -> tuple[int, ...]:
+        """Where ids are numbers, a column that counts the rows may fit as well as the ids do."""
+        name, cells = self.name(column), self.values[column]
+        if count < _NEARLY_ALL * most or not all(cell.isdecimal() for cell in cells):
+            return count, True, True, name != "", count
+        is_named = IMAGE_HEADER.fullmatch(name or "") is not None
+        return most, is_named, len(cells) < 4 or not _counts_up(cells), name != "", count
+
+    def name(self, column: int) -> str | None:
+        return self.names[column] if column < len(self.names) else None
 
     def names_files(self, column: int, counts: list[int]) -> bool:
         """Labels such as 0 and 1 may happen to be ids too."""
-        return counts[column] == max(counts) or any("." in cell for cell in filter(self.is_key, self.values[column]))
+        keys = filter(self.is_key, self.values[column])
+        return counts[column] >= _NEARLY_ALL * max(counts) or any(
+            key.rpartition(".")[2].isalpha() and "." in key for key in keys
+        )
 
     def names_masks(self, column: int) -> bool:
         cells = [cell for cell in self.values[column] if cell.lower() not in NO_LABEL]
@@ -157,7 +162,7 @@ class Columns:
         """Those that have values and no role yet."""
         taken = (self.label, self.group, self.split, *self.image_columns)
         rest = [column for column, cells in enumerate(self.values) if column not in taken and any(cells)]
-        return [n for n in rest if not _counts_rows(self.values[n], self.names[n] if n < len(self.names) else None)]
+        return [n for n in rest if not _counts_rows(self.values[n], self.name(n))]
 
     def is_identity(self, column: int) -> bool:
         return column < len(self.header) and names_identity(self.header[column])
@@ -182,7 +187,10 @@ class Columns:
             if rest[0] < len(self.header) and rest[0] != self.group:
                 self.notes.append(f"taking {self.title(rest[0])} as labels. See --label_column.")
             return rest[0]
-        if rest:
+        flags = {n: self.header[n] for n in rest if self.name(n) and holds_flags(self.header[n], self.values[n])}
+        self.class_columns = find_class_columns(flags, self.rows())
+        self.notes += filter(None, [self.class_columns.note])
+        if rest and not self.class_columns.names:
             self.label_is_open = True
             examples = (self.header[n] if n < len(self.header) else max(self.values[n])[:40] for n in rest)
             choices = ", ".join(f"{column + 1} ({example})" for column, example in zip(rest[:40], examples))
@@ -216,4 +224,8 @@ def _counts_rows(cells: list[str], name: str | None) -> bool:
     """Whether a column is a row number or an identifier, as pandas and databases add."""
     if name in ("", "id", "index", "unnamed0"):
         return True
-    return len(cells) > 20 and cells in ([str(n + start) for n in range(len(cells))] for start in (0, 1))
+    return len(cells) > 20 and _counts_up(cells)
+
+
+def _counts_up(cells: list[str]) -> bool:
+    return cells in ([str(n + start) for n in range(len(cells))] for start in (0, 1))

@@ -1,117 +1,136 @@
-"""A text, CSV or JSON Lines list of image paths, with optional labels, as people and spreadsheets really write it."""
+"""A list of images with optional labels, as people and spreadsheets really write it."""
 
 import os
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
 
-import numpy as np
-
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import suffix_of
-from diptych.data.sources.containers.kinds import FORMATS, Formats
+from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
-from diptych.data.sources.index import TRAIN, Index, IndexBuilder, stamp
+from diptych.data.sources.index import TRAIN, IndexBuilder, stamp
+from diptych.data.sources.layout.words import splits_among
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides
-from diptych.data.sources.tables.columns import Columns, NoImages
-from diptych.data.sources.tables.locating import Ids, find_base
-from diptych.data.sources.tables.rows import Table, read_table_file
+from diptych.data.sources.tables.columns import Columns
+from diptych.data.sources.tables.formats import open_tables
+from diptych.data.sources.tables.header import NoImages
+from diptych.data.sources.tables.locating import Ids, Respeller, find_base
+from diptych.data.sources.tables.repeated_rows import merge_repeated_rows
+from diptych.data.sources.tables.rows import IsKey, Table, read_table_file
 
 
 def list_table(path: str, options: Options) -> Listing:
-    builder = start_list(path)
-    table = Table(path, read_table_file(path))
+    reader = _Reader(path)
+    tables = open_tables(path, read_table_file(path), options.encoding)
+    ids = None
     try:
-        columns = Columns(table, FORMATS.has_ending, options, Sides())
-        locate = find_base(path, columns.sampled_paths(), table.encoding)
+        sheets = _with_images(tables, FORMATS.has_ending, options)
     except NoImages:
-        ids = Ids(path, options, builder)
-        columns = Columns(table, ids.is_key, options, Sides())
-        ids.choose_home(columns.sampled_paths())
-        locate = ids.locate
-    index = add_rows(builder, columns, locate, FORMATS)
-    for note in table.describe_encoding():
-        index.note(f"{path}: {note}")
-    listing = Listing(index)
-    if columns.label is not None:
-        listing.labels_from = columns.title(columns.label)
-    elif columns.label_is_open:
+        ids = Ids(path, options, reader.builder)
+        sheets = _with_images(tables, ids.is_key, options)
+    sides = splits_among([table.sheet for table in tables])
+    sides = sides if TRAIN in sides.values() and len(set(sides.values())) > 1 else {}
+    fullest = max(sheets, key=lambda columns: (columns.table.sheet in sides, len(columns.sample)))
+    for columns in sheets:
+        sheet = columns.table.sheet
+        if columns is not fullest and sheet not in sides and columns.names[:2] != fullest.names[:2]:
+            reader.builder.note(
+                f"{columns.file} is not read, since its columns are not those of '{fullest.table.sheet}'."
+            )
+        elif ids is None:
+            locate = find_base(path, columns.sampled_paths(), reader.respeller, options.encoding)
+            reader.add_rows(columns, locate, sides.get(sheet, TRAIN))
+        else:
+            ids.choose_home(columns.sampled_paths(), sheet if sheet in sides else os.path.basename(path))
+            reader.add_rows(columns, ids.locate, sides.get(sheet, TRAIN))
+
+    listing = reader.finish()
+    listing.labels_from = fullest.labels_from()
+    if fullest.label_is_open:
         listing.labels_from = "a column yet to be chosen"  # and so not from the folders
-    if columns.group is not None:
-        listing.groups_from, listing.groups_may_be_labels = columns.title(columns.group), columns.group_may_be_label
-        listing.folders_come_first = columns.label == columns.group and columns.label_is_guessed
-    if columns.split is not None:
-        listing.splits_from = columns.title(columns.split)
+    if fullest.group is not None:
+        listing.groups_from, listing.groups_may_be_labels = fullest.title(fullest.group), fullest.group_may_be_label
+        listing.folders_come_first = fullest.label == fullest.group and fullest.label_is_guessed
+    if fullest.split is not None:
+        listing.splits_from = fullest.title(fullest.split)
+    elif sides:
+        listing.splits_from = "the names of the sheets"
     return listing
 
 
-def start_list(path: str) -> IndexBuilder:
-    builder = IndexBuilder("files", os.path.dirname(path), ["is_mask"])
-    builder.watch(path)
-    return builder
+def _with_images(tables: list[Table], is_key: IsKey, options: Options) -> list[Columns]:
+    found, refusals = [], []
+    for table in tables:
+        try:
+            found.append(Columns(table, is_key, options, Sides()))
+        except NoImages as error:
+            refusals.append(error)
+    if not found:
+        raise refusals[0]
+    return found
 
 
-def add_rows(builder: IndexBuilder, columns: Columns, locate: Callable[[str], str], formats: Formats) -> Index:
-    """Each image once, with its mask in the row after it. `is_val` holds the sides as the table states them."""
-    path, root = columns.file, os.path.join(builder.meta["root"], "")
-    header, labels = columns.header, Labels()
-    lines, hashes = array("q"), array("q")
-    left_out: dict[str, array[int]] = defaultdict(lambda: array("q"))
-    for row in columns.rows():
-        cell = row.cell(columns.path)
-        name = locate(cell) if cell else ""
-        file, suffix = os.path.join(root, name), suffix_of(name)
-        if suffix not in formats.image_suffixes and suffix not in formats.foreign_suffixes and not os.path.isfile(file):
-            left_out["name no image"].append(row.line)
-        elif columns.usual_width <= len(header) < len(row.cells) and columns.label is not None:
-            raise UserError(
-                f"{path}, line {row.line}: {len(row.cells)} fields under a header of {len(header)}. "
-                "Put quotes around values that contain the separator."
-            )
-        elif (side := columns.sides.of(row.cell(columns.split).lower())) is None:
-            continue
-        elif suffix in formats.foreign_suffixes:
-            builder.add_foreign(name, formats.foreign_suffixes[suffix])
-        else:
-            size = stamp(file)[0]
-            label = labels.clean(row.cell(columns.label))
-            builder.add(name, size, label, side, row.cell(columns.group) or None, is_mask=0)
-            lines.append(row.line)
-            hashes.append(hash(name))
-            if size < 0:
-                builder.watch(file)  # it may yet arrive
-            if columns.mask is not None and columns.is_key(row.cell(columns.mask)):
-                mask = locate(row.cell(columns.mask))
-                builder.add(mask, stamp(os.path.join(root, mask))[0], None, TRAIN, is_mask=1)
-                lines.append(row.line)
-                hashes.append(row.line)
+class _Reader:
+    """Collects the rows of a list, or of a workbook's sheets. An image's masks stand in the rows after it."""
 
-    index, lines_n = builder.finish(), np.asarray(lines)
-    repeated = _find_repeats(path, index, lines_n, np.asarray(hashes))
-    left_out["repeat an earlier path"].extend(np.unique(lines_n[repeated]).tolist())
-    index.keep(~repeated)
-    for why, where in left_out.items():
-        if len(where):
-            index.note(f"{path}: leaving out {len(where):,} rows that {why}, the first on line {where[0]}.")
-    for note in [*columns.notes, *columns.sides.describe(), *labels.describe()]:
-        index.note(f"{path}: {note}")
-    return index
+    def __init__(self, path: str) -> None:
+        self.path, self.root = path, os.path.join(os.path.dirname(path), "")
+        self.builder = IndexBuilder("files", os.path.dirname(path), ["is_mask", "lines", "sheets", "hashes"])
+        self.builder.watch(path)
+        self.respeller = Respeller(self.root)
+        self.labels = Labels()
+        self.sheets: list[str] = []
 
+    def add_rows(self, columns: Columns, locate: Callable[[str], str], usual_side: int) -> None:
+        header = columns.header
+        left_out: dict[str, array[int]] = defaultdict(lambda: array("q"))
+        for row in columns.rows(left_out["start with #"].append):
+            cell = row.cell(columns.path)
+            name, size = self.find(locate(cell)) if cell else ("", -1)
+            suffix = suffix_of(name)
+            if not FORMATS.has_ending(name) and not os.path.isfile(self.root + name if name[:1] != "/" else name):
+                left_out["name no image"].append(row.line)
+            elif columns.usual_width <= len(header) < len(row.cells) and columns.label is not None:
+                raise UserError(
+                    f"{columns.file}, line {row.line}: {len(row.cells)} fields under a header of {len(header)}. "
+                    "Put quotes around values that contain the separator."
+                )
+            elif suffix in FORMATS.foreign_suffixes:
+                self.builder.add_foreign(name, FORMATS.foreign_suffixes[suffix])
+            else:
+                side = usual_side if columns.split is None else columns.sides.of(row.cell(columns.split).lower())
+                label = self.labels.clean(columns.label_of(row))
+                place = {"lines": row.line, "sheets": len(self.sheets)}
+                self.builder.add(
+                    name, size, label, side, row.cell(columns.group), is_mask=0, hashes=hash(name), **place
+                )
+                if columns.mask is not None and columns.is_key(row.cell(columns.mask)):
+                    mask, size = self.find(locate(row.cell(columns.mask)))
+                    self.builder.add(mask, size, None, TRAIN, is_mask=1, hashes=0, **place)
+        self.sheets.append(columns.table.sheet)
+        for why, lines in left_out.items():
+            if len(lines):
+                self.builder.note(
+                    f"{columns.file}: leaving out {len(lines):,} rows that {why}, the first on line {lines[0]}."
+                )
+        for note in [*columns.notes, *columns.sides.describe()]:
+            self.builder.note(f"{columns.file}: {note}")
 
-def _find_repeats(path: str, index: Index, lines: np.ndarray, hashes: np.ndarray) -> np.ndarray:
-    """A mask of the rows whose path stood on an earlier one. By hash, since a set of all names outweighs the index."""
-    ordered, is_mask = np.sort(hashes), index.arrays["is_mask"] > 0
-    repeated, labels, first = np.zeros(len(index), bool), index.arrays["labels"], dict[str, int]()
-    for row in np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])).tolist():
-        if is_mask[row]:
-            continue
-        earlier = first.setdefault(index.name(row), row)
-        repeated[row] = earlier != row
-        if labels[earlier] != labels[row]:
-            classes = [*index.meta["classes"], ""]
-            raise UserError(
-                f"{path}: {index.name(row)} has the label '{classes[labels[earlier]]}' on line {lines[earlier]} and "
-                f"'{classes[labels[row]]}' on line {lines[row]}. Give each image one label."
-            )
-    return repeated | (is_mask & np.roll(repeated, 1))
+    def find(self, name: str) -> tuple[str, int]:
+        """The file's name as the disk spells it, and its size."""
+        size = stamp(os.path.join(self.root, name))[0]
+        if size < 0:
+            self.builder.watch(os.path.join(self.root, name))  # it may yet arrive
+            if other := self.respeller.find(name):
+                return other, stamp(os.path.join(self.root, other))[0]
+        return name, size
+
+    def finish(self) -> Listing:
+        index = self.builder.finish()
+        self.labels.restore_zeros(index)
+        merge_repeated_rows(self.path, index, self.sheets)
+        for note in self.labels.describe():
+            index.note(f"{self.path}: {note}")
+        return Listing(index)

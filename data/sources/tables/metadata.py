@@ -1,4 +1,4 @@
-"""Labels from a `metadata.jsonl` or `metadata.csv` among the images, whose paths start at that file's folder."""
+"""Labels from a `metadata.jsonl`, `.csv` or `.parquet` among the images, whose paths start at that file's folder."""
 
 import posixpath
 import unicodedata
@@ -10,12 +10,13 @@ from diptych.configs.errors import UserError
 from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.group_ids import NO_GROUP, group_id
-from diptych.data.sources.index import NO_SIDE, TRAIN
+from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.selection import matching
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides
-from diptych.data.sources.tables.columns import Columns, NoImages
-from diptych.data.sources.tables.rows import Table
+from diptych.data.sources.tables.columns import Columns
+from diptych.data.sources.tables.formats import open_tables
+from diptych.data.sources.tables.header import NoImages
 
 _CAPTION_HEADERS = ("text", "caption", "captions", "prompt", "description")
 
@@ -31,15 +32,13 @@ def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> 
         if any(matching(pattern, [file], index.meta["root"])[0] for pattern in options.exclude):
             continue
         try:
-            stated.add_file(file, Columns(Table(path, read()), FORMATS.has_ending, options, Sides()))
+            table = open_tables(path, read(), options.encoding)[0]
+            stated.add_file(file, Columns(table, FORMATS.has_ending, options, Sides()))
         except NoImages:  # many data sets have a file of this name that is about something else
             listing.other_tables.insert(0, file)
         except (UserError, OSError, ValueError) as error:
             cause = str(error) if isinstance(error, UserError) else f"Cannot read {path}: {error}."
-            if options.label_column or options.named_group_column:
-                raise UserError(cause) from None
-            index.note(f"{cause} So the metadata files are not used.")  # the images can still be learned from
-            return {}
+            raise UserError(f"{cause} To do without this file, give --exclude {posixpath.basename(file)}") from None
     stated.write_into(listing)
     return stated.masks
 
@@ -52,6 +51,7 @@ class _Stated:
         self.labels = np.full(len(names), -1, np.int32)
         self.groups = np.full(len(names), NO_GROUP, np.int64)
         self.sides = np.full(len(names), TRAIN, np.int8)
+        self.is_named = np.zeros(len(names), bool)
         self.masks: dict[int, int] = {}
         self.cleaner = Labels()
         self.class_numbers: dict[str, int] = {}
@@ -64,14 +64,14 @@ class _Stated:
         return self.row_of.get(unicodedata.normalize("NFC", name))
 
     def add_file(self, file: str, columns: Columns) -> None:
-        label_column = None if _holds_captions(columns) else columns.label
+        has_labels = bool(columns.labels_from()) and not _holds_captions(columns)
         missing, found = [], 0
         for row in columns.rows():
             if (at := self.find(file, row.cell(columns.path))) is None:
                 missing.append(row.line)
                 continue
             found += 1
-            if label := self.cleaner.clean(row.cell(label_column)):
+            if has_labels and (label := self.cleaner.clean(columns.label_of(row))):
                 number = self.class_numbers.setdefault(label, len(self.class_numbers))
                 if self.labels[at] not in (-1, number):
                     raise UserError(
@@ -85,29 +85,29 @@ class _Stated:
             if mask is not None and mask != at:
                 self.masks[at] = mask
             side = columns.sides.of(row.cell(columns.split).lower())
-            self.sides[at] = NO_SIDE if side is None else side
+            self.sides[at] = min(side, self.sides[at]) if self.is_named[at] else side
+            self.is_named[at] = True
 
-        if label_column is not None and self.class_numbers and not self.labels_from:
-            self.labels_from = f"{columns.title(label_column)} of {file}"
-            self.label_is_guessed = columns.label_is_guessed
+        if has_labels and self.class_numbers and not self.labels_from:
+            self.labels_from = f"{columns.labels_from()} of {file}"
+            self.label_is_guessed = columns.label_is_guessed or bool(columns.class_columns.names)
         if columns.group is not None and found and not self.groups_from:
             self.groups_from = f"{columns.title(columns.group)} of {file}"
             self.group_may_be_label = columns.group_may_be_label
         if columns.split is not None and found:
             self.splits_from = f"{columns.title(columns.split)} of {file}"
-        notes = [*columns.sides.describe(), *columns.table.describe_encoding()]
-        notes += columns.notes if columns.label_is_open else []
+        notes = columns.sides.describe()
+        notes += columns.notes if columns.label_is_open or columns.class_columns.names else []
         if missing:
             notes.append(f"{len(missing):,} rows name no image here, the first on line {missing[0]}.")
         self.notes += [f"{columns.file}: {note}" for note in notes]
 
     def write_into(self, listing: Listing) -> None:
         index = listing.index
-        for note in self.notes[:10] + [f"In {self.labels_from}, {note}" for note in self.cleaner.describe()]:
-            index.note(note)
         if self.class_numbers and not (self.label_is_guessed and listing.labels_from):
             index.arrays["labels"] = self.labels
             index.meta["classes"] = list(self.class_numbers)
+            self.cleaner.restore_zeros(index)
             listing.labels_from = self.labels_from
             listing.folders_come_first = self.label_is_guessed
         if self.groups_from:
@@ -116,11 +116,16 @@ class _Stated:
         if self.splits_from:
             index.arrays["is_val"] = self.sides
             listing.splits_from = self.splits_from
+        for note in self.notes[:10] + [f"In {self.labels_from}, {note}" for note in self.cleaner.describe()]:
+            index.note(note)
 
 
 def _holds_captions(columns: Columns) -> bool:
-    """Whether the only other column is free text, which differs for nearly every image."""
+    """Whether the only other column is free text, which differs for nearly every image, or for one image."""
     if columns.label is None or not columns.label_is_guessed:
         return False
+    pairs = {(row.cell(columns.path), cell) for row in columns.rows() if (cell := row.cell(columns.label).casefold())}
+    if len(pairs) > len({path for path, _ in pairs}):
+        return True
     filled = [cell for cell in columns.values[columns.label] if cell]
     return columns.label == columns.named(_CAPTION_HEADERS) or 2 * len(set(filled)) > len(filled) + 1

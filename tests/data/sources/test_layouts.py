@@ -82,7 +82,7 @@ LAYOUTS = {
     "Cityscapes": (
         f"leftImg8bit/{{train,val,test}}/aachen/{CITY}_leftImg8bit.png",
         f"gtFine/{{train,val,test}}/aachen/{CITY}_gtFine_{{color,labelIds,instanceIds}}.png",
-        (3, 3, "", 6),
+        (3, 3, "", 9),
     ),
     "a file for each band": ("p_{1,2}/p_{1,2}_B{02,03,8A}.tif", "", (6, 0, "", 0)),
     "a folder for each band": ("B{02,03}/#.tif", "", (6, 0, "", 0)),
@@ -126,8 +126,7 @@ def random_tree(rng):
                 tree[name] = photo(name)
                 if mask:
                     tree[mask] = make_tree("", "m.png")["m.png"]
-                if number < 2:
-                    truth[name] = (("train", "val")[number], label or None, mask)
+                truth[name] = (("train", "val", "test")[number], label or None, mask)
     return dict(rng.sample(sorted(tree.items()), len(tree))), truth
 
 
@@ -176,7 +175,7 @@ def test_an_image_is_paired_with_its_own_mask_of_classes(layout, image, mask, tm
         ("p_{1,2}/B{02,03}.tif", "file of its own (B02, B03"),
         ("s#_w{1,2}.tif", "--include '*w1*'"),
         ("train/{bonn,ulm}/#.png val/{kiel,jena}/#.png", "no name in common"),
-        ("{train,val,extra}/a/#.png", "leaving out 3 images that lie beside the splits"),
+        ("{train,val,extra}/a/#.png", "3 images such as extra/a/0.png lie beside the splits"),
     ],
 )
 def test_what_stays_ambiguous_is_caplog_with_its_flag(photos, words, tmp_path, caplog):
@@ -193,12 +192,11 @@ def test_the_account_tells_what_was_understood_and_a_plain_layout_gets_no_warnin
     caplog.set_level(logging.INFO, "diptych")
     read(tmp_path, "{train,val,test}/{a,b}/#.jpg", "train/a/#_mask.png")
     assert caplog.messages == [
-        "Found 12 images, 3 of them with a mask.",
+        "Found 18 images, 3 of them with a mask.",
         "Classes: 2 (a, b), from folder names.",
-        "Splits: 6 in train and 6 in val, from the folders train/, val/.",
+        "Splits: 6 in train, 6 in val and 6 in test, from the folders train/, val/, test/.",
         "Left out: 3 files taken for masks or annotations, such as train/a/0_mask.png. "
         "To read them as images, give --include '*' and a pattern for just them.",
-        "Left out: 6 images in the test split, as another is held out, such as test/a/0.jpg.",
     ]
 
 
@@ -238,7 +236,7 @@ def test_a_pattern_that_cannot_work_is_refused(options, message, tmp_path):
 
 @pytest.mark.parametrize("paths", [["train", "val"], ["*"], ["*/*/*.jpg"], ["train/", "val/", "test"]])
 def test_the_parts_of_a_folder_mean_what_the_folder_does(paths, tmp_path):
-    whole = read(tmp_path, "{train,val,test}/{a,b}/#.jpg")
+    whole = read(tmp_path, "{train,val}/{a,b}/#.jpg" if paths == ["train", "val"] else "{train,val,test}/{a,b}/#.jpg")
     (tmp_path / "README.md").write_text("Cats and dogs.")
     assert meaning(open_data([f"{tmp_path}/{path}" for path in paths])) == meaning(whole)
 

@@ -120,9 +120,9 @@ VARIANTS = {
     "bom and crlf": table(end="\r\n").encode("utf-8-sig"),
     "cr": table(end="\r").encode(),
     "semicolons": table(separator=";").encode(),
-    "utf-16 tabs": table(separator="\t").encode("utf-16"),
+    "tabs": table(separator="\t").encode(),
     "spaces, no header": table(ROWS[1:], "  ").encode(),
-    "title and blank rows": ("Étiquettes 2026\n\n" + table(end="\n,\n")).encode("cp1252"),
+    "title and blank rows": ("Étiquettes 2026\n\n" + table(end="\n,\n")).encode(),
     "backslashes": table().replace("/", "\\").encode(),
     "letter case": table([("Path", " LABEL"), *ROWS[1:]]).encode(),
     "quotes": table([(f'"{a}"', f' "{b}"') for a, b in ROWS]).encode(),
@@ -152,7 +152,7 @@ def test_a_flag_picks_the_label_column(folder):
         (table([*ROWS, ("a/000.png", "b")]), "line 2 and 'b' on line 6"),
         (table([("nowhere/x.png", "a")]), "cannot find the listed images"),
         (table([*ROWS[:2], ("a/001.png", '"a'), *ROWS[3:]]), "quotation mark"),
-        ("id,label\n1,a\n", "names no image files"),
+        ("id,label\n9,a\n", "names no image files"),
     ],
 )
 def test_a_table_that_cannot_be_understood_is_refused_with_the_cause(text, message, folder):

@@ -9,11 +9,11 @@ from trees import as_folder, make_tree, meaning, summary, tar_bytes, zip_bytes
 
 from diptych.configs.errors import UserError
 from diptych.data.sources.opening import open_data
-from diptych.data.sources.tables.rows import MAX_CELL, MAX_COLUMNS
+from diptych.data.sources.tables.text import MAX_CELL, MAX_COLUMNS
 
 
-def read(tmp_path, text, photos="#.png", masks="", name="list.csv", encoding="utf-8", **options):
-    as_folder(make_tree(photos, masks) | {name: text.encode(encoding)}, tmp_path)
+def read(tmp_path, text, photos="#.png", masks="", name="list.csv", saved_as="utf-8", **options):
+    as_folder(make_tree(photos, masks) | {name: text.encode(saved_as)}, tmp_path)
     return open_data([tmp_path / name], **options)
 
 
@@ -29,10 +29,10 @@ def json_lines(*records):
     ("header", "words", "sides"),
     [
         ("split", "train dev Train", "train val train"),
-        ("split", "train test dev", "train - val"),
-        ("split", "train_1 hold-out spare", "train val -"),
+        ("split", "train test dev", "train test val"),
+        ("split", "train_1 hold-out spare", "train val unused"),
         ("Data Set", "training testing training", "train val train"),
-        ("fold", "train query val", "train - val"),
+        ("fold", "train query val", "train unused val"),
         ("is_valid", "False True False", "train val train"),
         ("split", "0 1 2", "train train train"),
     ],
@@ -40,7 +40,7 @@ def json_lines(*records):
 def test_a_split_column_is_read_in_its_own_words(header, words, sides, tmp_path):
     rows = "".join(f"{number}.png,{word}\n" for number, word in enumerate(words.split()))
     found = meaning(read(tmp_path, f"path,{header}\n{rows}"))
-    assert [found.get(f"{number}.png", "-")[0] for number in range(3)] == sides.split()
+    assert [found[f"{number}.png"][0] for number in range(3)] == sides.split()
     assert {label for _, label, _ in found.values()} == {None}
 
 
@@ -55,6 +55,7 @@ def test_lists_named_after_splits_are_splits(tmp_path):
     as_folder(make_tree("{,1}#.png") | lists, tmp_path)
     splits = open_data([tmp_path / name for name in lists])
     assert summary(splits) == (2, 2, "a b", 0) and splits.val.name(0) == "1.png"
+    assert splits.test.name(0) == "2.png" and len(splits.all) == 6
 
 
 @pytest.mark.parametrize("above", ["", "Survey,of,March,2024\n"])
@@ -91,19 +92,31 @@ def test_several_labels_in_a_cell_are_warned_of(labels, several, tmp_path, caplo
     ("labels", "encoding"),
     [
         (["crème", "niño", "Größe"], "cp1252"),
-        (["crème", "猫", "🐱"], "utf-8"),
-        (["crème", "猫", "x"], "utf-16-le"),
-        (["é", "Ø", "à"], "utf-8"),
+        (["河", "后", "森林"], "gbk"),
+        (["猫", "表", "ソ"], "shift_jis"),
+        (["кошка", "собака", "птица"], "cp1251"),
+        (["cat", "dog", "x"], "utf-16-le"),
         (["кошка", "собака", "птица"], "utf-16"),
     ],
 )
-def test_encodings_are_detected_and_a_guess_is_named(labels, encoding, tmp_path, caplog):
-    assert read(tmp_path, labelled(*labels), encoding=encoding).all.classes == sorted(labels)
-    assert (f"read as {encoding}" in caplog.text) == encoding.startswith("cp")
+@pytest.mark.parametrize(("name", "given"), [("list.csv", "list.csv"), ("metadata.csv", "")])
+def test_a_list_that_is_not_utf_8_is_refused_until_its_encoding_is_given(labels, encoding, name, given, tmp_path):
+    as_folder(make_tree("#.png") | {name: labelled(*labels).encode(encoding)}, tmp_path)
+    with pytest.raises(UserError, match=r"ave it as UTF-8.* --encoding"):
+        open_data([tmp_path / given])
+    assert open_data([tmp_path / given], encoding=encoding).all.classes == sorted(labels)
+    (tmp_path / name).write_bytes(labelled(*labels).encode("utf-8-sig"))
+    assert open_data([tmp_path / given], encoding=encoding).all.classes == sorted(labels)
+
+
+@pytest.mark.parametrize("encoding", ["chinese-ish", "hex"])
+def test_an_unknown_encoding_is_refused(encoding, tmp_path):
+    with pytest.raises(UserError, match=f"--encoding {encoding} is not known"):
+        read(tmp_path, labelled("a", "b"), encoding=encoding)
 
 
 def test_a_list_finds_files_whose_names_are_not_utf_8(tmp_path):
-    splits = read(tmp_path, "é.png\n", os.fsdecode(b"\xe9.png"), encoding="cp1252")
+    splits = read(tmp_path, "é.png\n", os.fsdecode(b"\xe9.png"), saved_as="cp1252", encoding="cp1252")
     assert splits.all.read(0).shape == (12, 12, 3)
 
 
@@ -174,13 +187,20 @@ def test_captions_are_no_labels(tmp_path):
     [
         ("file_name,sex\na/0.png,m\na/1.png,f\nb/0.png,m\n", "{a,b}/#.png", (6, 0, "a b", 0)),
         ("file_name,sex\n0.png,m\n1.png,f\n2.png,m\n", "#.png", (3, 0, "f m", 0)),
-        ("file_name,label\na/0.png,x\na/0.png,y\n", "{a,b}/#.png", (6, 0, "a b", 0)),
+        ("file_name,tag\na/0.png,x\na/0.png,y\na/1.png,x\na/2.png,x\n", "{a,b}/#.png", (6, 0, "a b", 0)),
         ("file_name,mask_file_name\na/0.png,b/0.png\n", "{a,b}/0.png", (1, 0, "", 1)),
         ("file_name,split\n0.png,val\n1.png,spare\n", "#.png", (1, 1, "", 0)),
     ],
 )
 def test_what_a_metadata_file_overrules_and_what_it_does_not(text, photos, expected, tmp_path):
     assert summary(open_data([as_folder(make_tree(photos) | {"metadata.csv": text.encode()}, tmp_path)])) == expected
+
+
+def test_a_metadata_file_that_contradicts_itself_is_refused_unless_excluded(tmp_path):
+    as_folder(make_tree("{a,b}/#.png") | {"metadata.csv": b"file_name,label\na/0.png,x\na/0.png,y\n"}, tmp_path)
+    with pytest.raises(UserError, match=r"line 3: a/0.png has the label 'y' here and 'x' .*--exclude metadata.csv"):
+        open_data([tmp_path])
+    assert open_data([tmp_path], exclude=["metadata.csv"]).all.classes == ["a", "b"]
 
 
 def test_json_lines_are_a_list_and_other_json_is_refused(tmp_path):

@@ -100,14 +100,15 @@ def as_every_kind(tree, top):
 
 def meaning(splits):
     """{path within the tree: (side, class, mask's path)}"""
-    source = splits.all
+    source, parts = splits.all, {"train": splits.train, "val": splits.val, "test": splits.test}
+    sides = [side for side, part in parts.items() for _ in range(len(part or ()))] + ["unused"] * len(source)
 
     def inner(name):
         return name and re.sub(r"^x\.(tar|zip|parquet)/", "", name)
 
     return {
         inner(source.name(index)): (
-            "train" if index < len(splits.train) else "val",
+            sides[index],
             source.classes[label] if label >= 0 else None,
             inner(source.mask_name(index)),
         )

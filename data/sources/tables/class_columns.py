@@ -1,0 +1,61 @@
+"""Labels as one column of 0 and 1 for each class."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from diptych.data.sources.layout.words import SPLIT_WORDS
+from diptych.data.sources.tables.cells import NO_LABEL
+
+_ONE = re.compile(r"1([.,]0+)?|true|yes|x")
+_ZERO = re.compile(r"0([.,]0+)?|false|no")
+_MAX_ZERO_ROWS = 0.1  # a larger share of rows with nothing but 0 is likely a class of its own
+
+
+@dataclass
+class ClassColumns:
+    names: dict[int, str] = field(default_factory=dict)  # by column; empty if the labels are not given so
+    note: str = ""
+
+    def label(self, cells: Sequence[str]) -> str:
+        return next((name for at, name in self.names.items() if at < len(cells) and _is_one(cells[at])), "")
+
+    def title(self) -> str:
+        names = list(self.names.values())
+        return f"the {len(names)} columns of 0 and 1, '{names[0]}' to '{names[-1]}'"
+
+
+def holds_flags(header: str, cells: Iterable[str]) -> bool:
+    values = {cell.lower() for cell in cells} - NO_LABEL
+    return header.lower() not in SPLIT_WORDS and all(_is_one(value) or _ZERO.fullmatch(value) for value in values)
+
+
+def find_class_columns(headers: Mapping[int, str], rows: Iterable[tuple[int, Sequence[str]]]) -> ClassColumns:
+    """`headers` has the columns that hold flags. They are classes if no row, given with its number, has two ones."""
+    if len(headers) < 2:
+        return ClassColumns()
+    found, count, zero_rows = ClassColumns(dict(headers)), 0, list[int]()
+    for number, cells in rows:
+        values = {at: cells[at].lower() for at in headers if at < len(cells) and cells[at].lower() not in NO_LABEL}
+        marked = [at for at, value in values.items() if not _ZERO.fullmatch(value)]
+        if odd := [at for at in marked if not _is_one(values[at])]:
+            return ClassColumns(note=f"row {number} has '{values[odd[0]]}' under '{headers[odd[0]]}', and not 0 or 1.")
+        if len(marked) > 1:
+            both = f"'{headers[marked[0]]}' and '{headers[marked[1]]}'"
+            return ClassColumns(
+                note=f"row {number} has a 1 under both {both}, so these are not one class for each image."
+            )
+        count += bool(values)
+        if values and not marked:
+            zero_rows.append(number)
+    if zero_rows:
+        found.note = f"{len(zero_rows):,} rows, first row {zero_rows[0]}, have a 0 in each of {found.title()}"
+        if len(zero_rows) > _MAX_ZERO_ROWS * count:
+            way = "If they are a class, give it a column too. If they have no label, empty their cells"
+            return ClassColumns(note=f"{found.note}. {way}.")
+        found.note += ", and so no label."
+    return found if count else ClassColumns()
+
+
+def _is_one(cell: str) -> bool:
+    return cell != "0" and _ONE.fullmatch(cell.lower()) is not None
