@@ -1,14 +1,14 @@
 """Labels as one column of 0 and 1 for each class."""
 
-import re
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from diptych.data.sources.layout.words import SPLIT_WORDS
 from diptych.data.sources.tables.cells import NO_LABEL
 
-_ONE = re.compile(r"1([.,]0+)?|true|yes|x")
-_ZERO = re.compile(r"0([.,]0+)?|false|no")
+_WORDS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0}
 _MAX_ZERO_ROWS = 0.1  # a larger share of rows with nothing but 0 is likely a class of its own
 
 
@@ -18,7 +18,7 @@ class ClassColumns:
     note: str = ""
 
     def label(self, cells: Sequence[str]) -> str:
-        return next((name for at, name in self.names.items() if at < len(cells) and _is_one(cells[at])), "")
+        return next((name for at, name in self.names.items() if at < len(cells) and _value(cells[at]) == 1), "")
 
     def title(self) -> str:
         names = list(self.names.values())
@@ -26,8 +26,10 @@ class ClassColumns:
 
 
 def holds_flags(header: str, cells: Iterable[str]) -> bool:
-    values = {cell.lower() for cell in cells} - NO_LABEL
-    return header.lower() not in SPLIT_WORDS and all(_is_one(value) or _ZERO.fullmatch(value) for value in values)
+    """A stray word among them does not make it another kind of column."""
+    values = [_value(cell) for cell in cells if cell.lower() not in NO_LABEL]
+    numbers = [value for value in values if math.isfinite(value)]
+    return header.lower() not in SPLIT_WORDS and set(numbers) <= {0, 1} and len(numbers) >= 0.75 * len(values)
 
 
 def find_class_columns(headers: Mapping[int, str], rows: Iterable[tuple[int, Sequence[str]]]) -> ClassColumns:
@@ -37,8 +39,8 @@ def find_class_columns(headers: Mapping[int, str], rows: Iterable[tuple[int, Seq
     found, count, zero_rows = ClassColumns(dict(headers)), 0, list[int]()
     for number, cells in rows:
         values = {at: cells[at].lower() for at in headers if at < len(cells) and cells[at].lower() not in NO_LABEL}
-        marked = [at for at, value in values.items() if not _ZERO.fullmatch(value)]
-        if odd := [at for at in marked if not _is_one(values[at])]:
+        marked = [at for at, value in values.items() if _value(value) != 0]
+        if odd := [at for at in marked if _value(values[at]) != 1]:
             return ClassColumns(note=f"row {number} has '{values[odd[0]]}' under '{headers[odd[0]]}', and not 0 or 1.")
         if len(marked) > 1:
             both = f"'{headers[marked[0]]}' and '{headers[marked[1]]}'"
@@ -57,5 +59,9 @@ def find_class_columns(headers: Mapping[int, str], rows: Iterable[tuple[int, Seq
     return found if count else ClassColumns()
 
 
-def _is_one(cell: str) -> bool:
-    return cell != "0" and _ONE.fullmatch(cell.lower()) is not None
+@lru_cache(maxsize=256)
+def _value(cell: str) -> float:
+    try:
+        return float(_WORDS.get(cell.lower(), cell.replace(",", ".")))
+    except ValueError:
+        return math.nan

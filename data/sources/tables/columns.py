@@ -188,7 +188,7 @@ class Columns:
                 self.notes.append(f"taking {self.title(rest[0])} as labels. See --label_column.")
             return rest[0]
         flags = {n: self.header[n] for n in rest if self.name(n) and holds_flags(self.header[n], self.values[n])}
-        self.class_columns = find_class_columns(flags, self.rows())
+        self.class_columns = find_class_columns(flags, (row for row in self.rows() if self.is_key(row.cell(self.path))))
         self.notes += filter(None, [self.class_columns.note])
         if rest and not self.class_columns.names:
             self.label_is_open = True

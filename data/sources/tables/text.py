@@ -63,7 +63,7 @@ class TextTable(Table):
             yield line.replace("\0", "")
 
     def rows(self, is_key: IsKey) -> Iterator[Row]:
-        if re.match(r'\s*(\{\s*("|$)|\[\s*[{"])', "".join(_first_lines(self.lines()))):
+        if _is_json(_first_lines(self.lines())):
             return self._json_rows()
         if is_key != self.separator_is_for:
             self.separator, self.separator_is_for = _find_separator(_first_lines(self.lines()), is_key), is_key
@@ -116,6 +116,12 @@ class TextTable(Table):
                     'such as {"file_name": "a.png", "label": "cat"} for each image.'
                 )
             yield number, record
+
+
+def _is_json(lines: list[str]) -> bool:
+    """Also below a stray line, which is then named."""
+    records = [line for line in lines if re.match(r'\s*\{\s*"[^"]', line)]
+    return 2 * len(records) > len(lines) or re.match(r'\s*(\{\s*("|$)|\[\s*[{"])', "".join(lines)) is not None
 
 
 def _find_separator(lines: list[str], is_key: IsKey) -> str:

@@ -117,10 +117,12 @@ def test_rows_above_the_first_image_are_neither_a_header_nor_lost_in_silence(hea
     assert f"7 rows that name no image, the first on line {line}" in caplog.text
 
 
-@pytest.mark.parametrize(("one", "zero"), [("1.0", "0.0"), ("TRUE", "FALSE"), ("x", "")])
+@pytest.mark.parametrize(("one", "zero"), [("1.0", "0.0"), ("1E+00", "0"), ("TRUE", "FALSE"), ("x", "")])
 def test_a_column_for_each_class(one, zero, tmp_path):
     rows = [f"{n}.png,4{n}," + ",".join(one if n == k else zero for k in range(4)) for n in range(3)]
-    splits = read(tmp_path, "{0,1,2,3}.png", f"a.csv image,age,MEL,NV,BCC,UNK {' '.join(rows)} 3.png,50,,,,")
+    splits = read(
+        tmp_path, "{0,1,2,3}.png", f"a.csv image,age,MEL,NV,BCC,UNK {' '.join(rows)} 3.png,50,,,, Total,,1,1,1,0"
+    )
     assert labels_of(splits) == {"0.png": "MEL", "1.png": "NV", "2.png": "BCC", "3.png": None}
 
 

@@ -206,6 +206,8 @@ def test_a_metadata_file_that_contradicts_itself_is_refused_unless_excluded(tmp_
 def test_json_lines_are_a_list_and_other_json_is_refused(tmp_path):
     text = json_lines({"file": "0.png", "label": 1, "box": {"x": 1}}, {"file": "1.png", "label": 0})
     assert read(tmp_path, text, name="list.jsonl").all.labels.tolist() == [1, 0]
+    with pytest.raises(UserError, match="line 1: not a JSON object"):
+        read(tmp_path, "// exported\n" + text, name="list.jsonl")
     with pytest.raises(UserError, match="only JSON Lines"):
         read(tmp_path, json.dumps([{"file": "0.png"}], indent=1), name="list.json")
 
