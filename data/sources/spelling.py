@@ -20,7 +20,7 @@ def unify(names: Iterable[str], distinct: Iterable[Collection[str]] = ()) -> dic
     for name in dict.fromkeys(names):
         spellings[re.sub(r"^0+(?=\d+$)", "", spelling_key(name))].append(name)
     apart = [set(own) for own in distinct]
-    unified = {}
+    unified: dict[str, str] = {}
     for alike in spellings.values():
         padded = [name for name in alike if re.fullmatch(r"0\d+", name)]
         is_one = len(alike) > 1 and len(padded) < 2 and all(len(own.intersection(alike)) < 2 for own in apart)

@@ -30,8 +30,8 @@ def arrange(listing: Listing, options: Options) -> Index:
     stated_masks = np.flatnonzero(index.arrays.pop("is_mask", np.zeros(0)))
     mask_rows = np.full(len(index), -1)
     mask_rows[stated_masks - 1] = stated_masks
-    for image, mask in apply_metadata(listing, names, options).items():
-        mask_rows[image] = mask
+    for mask, image in apply_metadata(listing, names, options):
+        mask_rows[image], kept[mask] = mask, False
     kept[mask_rows[mask_rows >= 0]] = False
     folders = make_folders(names, np.flatnonzero(kept).tolist(), listing.containers)
     del names

@@ -1,5 +1,6 @@
 """Which column of a table holds what, from the flags, the header and the rows."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 
 from diptych.configs.errors import UserError, suggest
@@ -13,6 +14,7 @@ from diptych.data.sources.tables.header import (
     LABEL_HEADERS,
     SAMPLE_ROWS,
     SPLIT_HEADERS,
+    NoImages,
     is_comment,
     read_head,
 )
@@ -21,6 +23,7 @@ from diptych.data.sources.tables.rows import IsKey, Row, Table
 
 _MAX_SPLITS = 6
 _NEARLY_ALL = 0.9
+_NUMBER = re.compile(r"\d+([.,]\d+)*")
 
 
 class Columns:
@@ -35,6 +38,7 @@ class Columns:
         self.values = [[row.cell(column) for row in self.sample] for column in range(self.width)]
         self.look_further()
 
+        self.row_numbers: set[int] = set()
         self.path, self.mask, self.image_columns = self.find_images()
         self.group = self.pick("--group_column", options.named_group_column)
         self.label = self.pick("--label_column", options.label_column)
@@ -97,29 +101,34 @@ class Columns:
         """The column of the images, that of their masks, and all that name files."""
         counts = [len(set(filter(self.is_key, cells))) for cells in self.values]
         columns = [column for column, count in enumerate(counts) if count and self.names_files(column, counts)]
+        if numbers := [column for column in columns if all(map(_NUMBER.fullmatch, filter(None, self.values[column])))]:
+            others = [column for column in columns if column not in numbers]
+            ids = max(numbers, key=lambda column: (*self.likeness_to_ids(column), counts[column]))
+            if not others and self.name(ids) in LABEL_HEADERS and counts[ids] < len(self.sample):
+                raise NoImages(f"{self.file} names no image files: only its labels happen to fit some files' names.")
+            are_named = any(counts[column] >= counts[ids] and not self.names_masks(column) for column in others)
+            self.row_numbers = {column for column in numbers if _counts_up(self.values[column], 4)}
+            columns = others if are_named else [*others, ids]
         masks = [column for column in columns if self.names_masks(column)]
         pictures = [column for column in columns if column not in masks] or columns
-        most = max(counts[column] for column in pictures)
-        path = max(pictures, key=lambda column: self.likeness_to_images(column, counts[column], most))
+        path = max(pictures, key=lambda column: (counts[column], self.name(column) != ""))
         return path, next((column for column in masks if column != path), None), set(columns)
 
-    def likeness_to_images(self, column: int, count: int, most: int) -> tuple[int, ...]:
-        """Where ids are numbers, a column that counts the rows may fit as well as the ids do."""
+    def likeness_to_ids(self, column: int) -> tuple[bool, ...]:
+        """Where ids are numbers, a column of labels, patients or row numbers may fit as well as the ids do."""
         name, cells = self.name(column), self.values[column]
-        if count < _NEARLY_ALL * most or not all(cell.isdecimal() for cell in cells):
-            return count, True, True, name != "", count
+        has_role = name in LABEL_HEADERS or self.is_identity(column)
+        is_padded = any(re.fullmatch(r"0\d+", cell) for cell in cells)
         is_named = IMAGE_HEADER.fullmatch(name or "") is not None
-        return most, is_named, len(cells) < 4 or not _counts_up(cells), name != "", count
+        return not has_role, is_padded, is_named, name != "", not _counts_up(cells, 4)
 
     def name(self, column: int) -> str | None:
         return self.names[column] if column < len(self.names) else None
 
     def names_files(self, column: int, counts: list[int]) -> bool:
         """Labels such as 0 and 1 may happen to be ids too."""
-        keys = filter(self.is_key, self.values[column])
-        return counts[column] >= _NEARLY_ALL * max(counts) or any(
-            key.rpartition(".")[2].isalpha() and "." in key for key in keys
-        )
+        has_endings = any("." in key and not _NUMBER.fullmatch(key) for key in filter(self.is_key, self.values[column]))
+        return has_endings or counts[column] >= _NEARLY_ALL * max(counts)
 
     def names_masks(self, column: int) -> bool:
         cells = [cell for cell in self.values[column] if cell.lower() not in NO_LABEL]
@@ -160,7 +169,7 @@ class Columns:
 
     def free_columns(self) -> list[int]:
         """Those that have values and no role yet."""
-        taken = (self.label, self.group, self.split, *self.image_columns)
+        taken = (self.label, self.group, self.split, *self.image_columns, *self.row_numbers)
         rest = [column for column, cells in enumerate(self.values) if column not in taken and any(cells)]
         return [n for n in rest if not _counts_rows(self.values[n], self.name(n))]
 
@@ -224,8 +233,8 @@ def _counts_rows(cells: list[str], name: str | None) -> bool:
     """Whether a column is a row number or an identifier, as pandas and databases add."""
     if name in ("", "id", "index", "unnamed0"):
         return True
-    return len(cells) > 20 and _counts_up(cells)
+    return _counts_up(cells, 21)
 
 
-def _counts_up(cells: list[str]) -> bool:
-    return cells in ([str(n + start) for n in range(len(cells))] for start in (0, 1))
+def _counts_up(cells: list[str], least: int) -> bool:
+    return len(cells) >= least and cells in ([str(n + start) for n in range(len(cells))] for start in (0, 1))

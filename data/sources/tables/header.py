@@ -29,7 +29,11 @@ class Head(NamedTuple):
 
 def read_head(table: Table, is_key: IsKey) -> Head:
     def names_image(row: Row) -> bool:
-        return any(map(is_key, row.cells)) and not is_comment(row, is_key)
+        keys = list(filter(is_key, row.cells))
+        heads_numbers = (
+            len(keys) > 1 and all(map(str.isdecimal, keys)) and IMAGE_HEADER.fullmatch(simplify(row.cells[0]))
+        )
+        return bool(keys) and not heads_numbers and not is_comment(row, is_key)  # not the header image,0,1,2
 
     rows, above = table.rows(is_key), []
     for first in rows:

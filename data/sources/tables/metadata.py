@@ -1,6 +1,7 @@
 """Labels from a `metadata.jsonl`, `.csv` or `.parquet` among the images, whose paths start at that file's folder."""
 
 import posixpath
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -18,21 +19,25 @@ from diptych.data.sources.tables.columns import Columns
 from diptych.data.sources.tables.formats import open_tables
 from diptych.data.sources.tables.header import NoImages
 
+_IMAGE_ENDING = re.compile(rf"(?i)\.({'|'.join(FORMATS.image_suffixes)})\b".encode())
 _CAPTION_HEADERS = ("text", "caption", "captions", "prompt", "description")
 
 
-def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> dict[int, int]:
-    """Writes the labels, groups and splits that such files state into the listing, and returns the row of each image's
-    mask. Images that they do not mention stay, without a label."""
+def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> list[tuple[int, int]]:
+    """Writes the labels, groups and splits that such files state into the listing, and returns the rows of each mask
+    and its image. Images that they do not mention stay, without a label."""
     if not listing.metadata or not names:
-        return {}
+        return []
     index, stated = listing.index, _Stated(names)
     for file, read in listing.metadata.items():
         path = posixpath.join(index.meta["root"], file)
         if any(matching(pattern, [file], index.meta["root"])[0] for pattern in options.exclude):
             continue
         try:
-            table = open_tables(path, read(), options.encoding)[0]
+            content = read()
+            if not file.endswith(".parquet") and not _IMAGE_ENDING.search(content.replace(b"\0", b"")):
+                raise NoImages(path)  # and so its encoding does not matter
+            table = open_tables(path, content, options.encoding)[0]
             stated.add_file(file, Columns(table, FORMATS.has_ending, options, Sides()))
         except NoImages:  # many data sets have a file of this name that is about something else
             listing.other_tables.insert(0, file)
@@ -40,7 +45,7 @@ def apply_metadata(listing: Listing, names: Sequence[str], options: Options) -> 
             cause = str(error) if isinstance(error, UserError) else f"Cannot read {path}: {error}."
             raise UserError(f"{cause} To do without this file, give --exclude {posixpath.basename(file)}") from None
     stated.write_into(listing)
-    return stated.masks
+    return list(dict.fromkeys(stated.masks))
 
 
 class _Stated:
@@ -52,7 +57,7 @@ class _Stated:
         self.groups = np.full(len(names), NO_GROUP, np.int64)
         self.sides = np.full(len(names), TRAIN, np.int8)
         self.is_named = np.zeros(len(names), bool)
-        self.masks: dict[int, int] = {}
+        self.masks: list[tuple[int, int]] = []
         self.cleaner = Labels()
         self.class_numbers: dict[str, int] = {}
         self.labels_from = self.splits_from = self.groups_from = ""
@@ -83,7 +88,7 @@ class _Stated:
                 self.groups[at] = group_id(group)
             mask = None if columns.mask is None else self.find(file, row.cell(columns.mask))
             if mask is not None and mask != at:
-                self.masks[at] = mask
+                self.masks.append((mask, at))
             side = columns.sides.of(row.cell(columns.split).lower())
             self.sides[at] = min(side, self.sides[at]) if self.is_named[at] else side
             self.is_named[at] = True

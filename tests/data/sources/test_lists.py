@@ -101,6 +101,20 @@ def test_ids_that_a_spreadsheet_changed_are_found(spell, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "label,scan 1,000 2,001 0,002",
+        "label,scan 1,0 2,1 0,2",
+        "grade,scan 1,000 2,001 0,002",
+        "patient_id,scan,grade 2,0,1 0,1,2 1,2,0",
+        "image,0,1,2 0,0,1,0 1,0,0,1 2,1,0,0",
+    ],
+)
+def test_other_numbers_that_happen_to_fit_the_files_are_no_ids(text, tmp_path):
+    assert labels_of(read(tmp_path, "00#.png", f"a.csv {text}")) == {"000.png": "1", "001.png": "2", "002.png": "0"}
+
+
+@pytest.mark.parametrize(
     ("photos", "cell", "message"),
     [("{07,007}.png", "7", "may mean 007.png or 07.png"), ("1234567890123.png", "1.23457E+12", "rounded an id")],
 )

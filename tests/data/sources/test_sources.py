@@ -153,6 +153,7 @@ def test_a_flag_picks_the_label_column(folder):
         (table([("nowhere/x.png", "a")]), "cannot find the listed images"),
         (table([*ROWS[:2], ("a/001.png", '"a'), *ROWS[3:]]), "quotation mark"),
         ("id,label\n9,a\n", "names no image files"),
+        ("id,label\nx,0\ny,1\nz,1\n", "only its labels happen to fit"),
     ],
 )
 def test_a_table_that_cannot_be_understood_is_refused_with_the_cause(text, message, folder):

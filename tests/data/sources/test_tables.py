@@ -189,6 +189,7 @@ def test_captions_are_no_labels(tmp_path):
         ("file_name,sex\n0.png,m\n1.png,f\n2.png,m\n", "#.png", (3, 0, "f m", 0)),
         ("file_name,tag\na/0.png,x\na/0.png,y\na/1.png,x\na/2.png,x\n", "{a,b}/#.png", (6, 0, "a b", 0)),
         ("file_name,mask_file_name\na/0.png,b/0.png\n", "{a,b}/0.png", (1, 0, "", 1)),
+        ("file_name,mask_file_name\na/0.png,b/0.png\na/0.png,b/1.png\n", "a/0.png b/{0,1}.png", (1, 0, "", 1)),
         ("file_name,split\n0.png,val\n1.png,spare\n", "#.png", (1, 1, "", 0)),
     ],
 )
@@ -201,6 +202,11 @@ def test_a_metadata_file_that_contradicts_itself_is_refused_unless_excluded(tmp_
     with pytest.raises(UserError, match=r"line 3: a/0.png has the label 'y' here and 'x' .*--exclude metadata.csv"):
         open_data([tmp_path])
     assert open_data([tmp_path], exclude=["metadata.csv"]).all.classes == ["a", "b"]
+
+
+def test_a_metadata_file_about_something_else_may_have_any_encoding(tmp_path):
+    as_folder(make_tree("{a,b}/#.png") | {"metadata.csv": "author\nJosé\n".encode("cp1252")}, tmp_path)
+    assert open_data([tmp_path]).all.classes == ["a", "b"]
 
 
 def test_json_lines_are_a_list_and_other_json_is_refused(tmp_path):
