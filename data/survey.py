@@ -13,8 +13,8 @@ import numpy as np
 from diptych.data.decoding.decode import jpeg_size
 from diptych.data.decoding.formats import Unreadable, identify
 from diptych.data.decoding.readings import notes_of, reading_for
-from diptych.data.near_copies import SKETCH_LENGTH, sketch
 from diptych.data.pixels import check_bands, describe_notes
+from diptych.data.sketches import blank_sketches, sketch
 from diptych.data.sources.index import progress_bar
 from diptych.data.sources.source import Source
 from diptych.data.workers import CAN_FORK, Workers
@@ -22,16 +22,7 @@ from diptych.data.workers import CAN_FORK, Workers
 T = TypeVar("T")
 WHOLE_SIDE = 4096  # only a JPEG with twice this short side, beyond 100 megapixels or so, is read at reduced scale
 JOB_IMAGES, JOB_BYTES = 256, 4 << 20
-FACTS = np.dtype(
-    [
-        ("height", "i4"),
-        ("width", "i4"),
-        ("bands", "i4"),
-        ("depth", "S7"),
-        ("digest", "S16"),
-        ("sketch", "i1", SKETCH_LENGTH),
-    ]
-)
+FACTS = np.dtype([("height", "i4"), ("width", "i4"), ("bands", "i4"), ("depth", "S7"), ("digest", "S16")])
 
 
 def for_each_image(
@@ -58,25 +49,27 @@ def for_each_image(
 @dataclass(frozen=True)
 class Survey:
     facts: np.ndarray  # a row of FACTS for each image
+    sketches: np.ndarray  # blank where the image is unreadable
     reasons: dict[int, str]  # why an image is unreadable, or does not fit the channels
     notes: list[str]  # what had to be assumed about the files, in sentences for the user
 
 
 def survey(source: Source, channels: int, workers: int) -> Survey:
     facts, reasons, noted = np.zeros(len(source), FACTS), {}, defaultdict[str, list[int]](list)
+    sketches = blank_sketches(len(source))
     for index, result in enumerate(for_each_image(partial(_inspect, source, channels), source, workers, "Reading")):
         if isinstance(result, Unreadable):
             reasons[index] = str(result)
             continue
-        facts[index], notes = result
+        facts[index], sketches[index], notes = result
         for note in notes:
             noted[note].append(index)
     named_notes = ((source.name(index), note) for note, indices in noted.items() for index in indices)
-    return Survey(facts, reasons, describe_notes(named_notes, len(source)))
+    return Survey(facts, sketches, reasons, describe_notes(named_notes, len(source)))
 
 
-def _inspect(source: Source, channels: int, index: int) -> tuple[tuple, tuple[str, ...]]:
-    """A row of FACTS, and the decoder's notes."""
+def _inspect(source: Source, channels: int, index: int) -> tuple[tuple, np.ndarray, tuple[str, ...]]:
+    """A row of FACTS, the sketch, and the decoder's notes."""
     reading_hwc = reading_for(source.read(index, WHOLE_SIDE), channels)
     raw_hwc = np.ascontiguousarray(reading_hwc)
     height, width, bands = raw_hwc.shape
@@ -85,9 +78,13 @@ def _inspect(source: Source, channels: int, index: int) -> tuple[tuple, tuple[st
     if min(height, width) >= WHOLE_SIDE and identify(store.head(row, 4)) == "JPEG":
         with contextlib.suppress(OSError):  # Pillow does not open a 12-bit JPEG, which is never reduced
             height, width = jpeg_size(store.head(row, 2**31))
-    digest = hashlib.sha256(f"{raw_hwc.shape}{raw_hwc.dtype.name}".encode())
-    digest.update(raw_hwc.data)
-    return (height, width, bands, raw_hwc.dtype.name, digest.digest()[:16], sketch(raw_hwc)), notes_of(reading_hwc)
+    return (height, width, bands, raw_hwc.dtype.name, digest_pixels(raw_hwc)), sketch(raw_hwc), notes_of(reading_hwc)
+
+
+def digest_pixels(raw_hwc: np.ndarray) -> bytes:
+    digest = hashlib.sha256(f"{raw_hwc.shape}{raw_hwc.dtype.str}".encode())
+    digest.update(np.ascontiguousarray(raw_hwc).data)
+    return digest.digest()[:16]
 
 
 def find_duplicates(digests: np.ndarray) -> list[np.ndarray]:

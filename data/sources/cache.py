@@ -36,7 +36,7 @@ def shared_index(key: object, scan: Callable[[], Index]) -> Index:
         return index
     inside_data = Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(index.meta["root"]))
     if dist.is_local_master() and not inside_data and _mapped(path, content) is None:
-        _write(path, content)
+        write_cached(path, content)
     dist.barrier()
     return _mapped(path, content) or index
 
@@ -77,7 +77,7 @@ def _mapped(path: Path, content: bytes) -> Index | None:
     return None
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_cached(path: Path, content: bytes) -> None:
     partial = path.with_suffix(f".{os.urandom(4).hex()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -36,12 +36,18 @@ class Options:
     def _check_label_pattern(self, pattern: str) -> None:
         if self.label_column:
             raise UserError("--label_pattern and --label_column both say where the labels are. Give one of them.")
-        try:
-            compiled = re.compile(pattern)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise UserError(f"--label_pattern {pattern} is not a regular expression: {error}.") from None
-        if compiled.groups != 1 and "label" not in compiled.groupindex:
-            raise UserError(
-                f"--label_pattern {pattern} has {compiled.groups} groups. Put the label, and nothing else, in "
-                r"parentheses, as in '([a-z]+)_\d+\.jpg'. Write other groups as (?:...)."
-            )
+        compile_path_pattern(pattern, "label")
+
+
+def compile_path_pattern(pattern: str, what: str) -> tuple[re.Pattern[str], int]:
+    """For --label_pattern or --group_pattern: the expression, and the number of its group that holds `what`."""
+    try:
+        compiled = re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UserError(f"--{what}_pattern {pattern} is not a regular expression: {error}.") from None
+    if compiled.groups != 1 and what not in compiled.groupindex:
+        raise UserError(
+            f"--{what}_pattern {pattern} has {compiled.groups} groups. Put the {what}, and nothing else, in "
+            r"parentheses, as in '([a-z]+)_\d+\.jpg'. Write other groups as (?:...)."
+        )
+    return compiled, compiled.groupindex.get(what, 1)

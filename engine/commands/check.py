@@ -25,7 +25,7 @@ from diptych.data.pixels import PixelFormat, find_channels, to_preview
 from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.containers.listing import OUTPUT_MARKER
 from diptych.data.sources.source import Source, Splits
-from diptych.data.survey import find_duplicates, for_each_image, survey
+from diptych.data.survey import Survey, find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_pixels, measure_images, pixel_format, resolve_backbone, resolve_inputs
@@ -72,7 +72,7 @@ def run(asked: UserFlags) -> DataCheck:
 
     channels = asked.get("channels") or find_channels(source)
     found = survey(source, channels, workers)
-    facts, reasons = found.facts, found.reasons
+    reasons = found.reasons
     good = np.setdiff1d(np.arange(len(source)), list(reasons))
     skipped = [(source.name(index), reason) for index, reason in sorted(reasons.items())] + splits.unsupported
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "images": len(good)}
@@ -82,7 +82,7 @@ def run(asked: UserFlags) -> DataCheck:
         pixels = pixel_format(inputs)
         for note in found.notes:
             log.warning(note)
-        report |= _describe(splits, facts, good) | to_plain(vars(inputs))
+        report |= _describe(splits, found, good) | to_plain(vars(inputs))
         report["images_per_sec"] = _loading_speed(asked, readable, pixels, views, workers)
         if asked.get("dump"):
             _dump(readable, pixels, out / "decoded", workers)
@@ -112,8 +112,8 @@ def _resolve(asked: UserFlags, source: Source, channels: int) -> tuple[InputSett
     return inputs, ViewMaker.from_settings(draft.section(ViewSettings), inputs.input_size, inputs.resize)
 
 
-def _describe(splits: Splits, facts: np.ndarray, good: np.ndarray) -> dict[str, Any]:
-    source, facts, is_val = splits.all, facts[good], good >= len(splits.train)
+def _describe(splits: Splits, found: Survey, good: np.ndarray) -> dict[str, Any]:
+    source, facts, is_val = splits.all, found.facts[good], good >= len(splits.train)
     labels = source.labels[good]
 
     def count_classes(side: np.ndarray) -> dict[str, int]:
@@ -137,18 +137,17 @@ def _describe(splits: Splits, facts: np.ndarray, good: np.ndarray) -> dict[str, 
         "unlabelled": int((labels < 0).sum()),
         "duplicates": named,
         "duplicates_across_splits": [names for names, members in zip(named, sets) if len(set(is_val[members])) > 1],
-        "near_copies_across_splits": _name_near_copies(source.subset(good), facts, is_val),
+        "near_copies_across_splits": _name_near_copies(source, found, len(splits.train)),
     }
 
 
-def _name_near_copies(source: Source, facts: np.ndarray, is_val: np.ndarray) -> list[dict[str, Any]]:
+def _name_near_copies(source: Source, found: Survey, first_val: int) -> list[dict[str, Any]]:
     """The closest first. An image of val that has an exact copy in train is among the duplicates already."""
-    train = np.flatnonzero(~is_val)
-    val = np.flatnonzero(is_val)
-    val = val[~np.isin(facts["digest"][val], facts["digest"][train])]
-    copies = find_near_copies(facts["sketch"][val], facts["sketch"][train])
+    digests = found.facts["digest"]
+    val = first_val + np.flatnonzero(~np.isin(digests[first_val:], digests[:first_val]))
+    copies = find_near_copies(found.sketches[val], found.sketches[:first_val])
     return [
-        {"val": source.name(val[query]), "train": source.name(train[original]), "similarity": round(similarity, 3)}
+        {"val": source.name(val[query]), "train": source.name(original), "similarity": round(similarity, 3)}
         for query, original, similarity in sorted(copies, key=lambda copy: -copy.similarity)
     ]
 

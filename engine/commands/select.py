@@ -11,7 +11,8 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import UserFlags
 from diptych.data.images import open_images
-from diptych.data.near_copies import find_near_copies, sketch
+from diptych.data.near_copies import find_near_copies
+from diptych.data.sketches import sketch
 from diptych.data.sources.source import Source
 from diptych.data.targets import open_eval_path
 from diptych.engine.evaluation.features import store_features
