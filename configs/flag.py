@@ -24,6 +24,7 @@ class Flag:
     default: Any = None
     free: bool = False  # it may change when a run resumes
     choices: tuple[str, ...] = ()
+    pairs: bool = False  # its numbers are one or more ranges, each low then high
     least: float | None = None
     above: float | None = None
     most: float | None = None
@@ -47,6 +48,8 @@ class Flag:
         if item_kind is not str:
             words = [part for word in words for part in re.split(r"[\s,xX×]+", str(word).strip("[]() ")) if part]
         items = tuple(self._convert_one(item_kind, word) for word in words)
+        if self.pairs and (not items or len(items) % 2 or any(map(operator.ge, items[::2], items[1::2]))):
+            raise UserError(f"--{self.name} takes two numbers, low then high, or several such pairs, not {value}.")
         if second_kind is Ellipsis:
             return items
         if item_kind is int and len(items) == 1:

@@ -59,7 +59,9 @@ class InputSettings:
     channels: int = fitted("the input's channels; grey images become 3", least=1)
     mean: tuple[float, ...] = fitted("each channel's mean, with pixels scaled to 0-1")
     std: tuple[float, ...] = fitted("each channel's standard deviation", above=0)
-    pixel_range: Range | None = flag(None, "the values of 16-bit, signed or float images that map to 0 and 1")
+    pixel_range: tuple[float, ...] | None = flag(
+        None, "the values of deep images that map to 0 and 1: low and high, once or for each channel", pairs=True
+    )
     resize: str = flag("crop", "how an image of another shape becomes the input", choices=("crop", "squash", "pad"))
     crop_share: float = flag(1.0, "with --resize crop, the share of the shorter side that is kept", above=0, most=1)
 

@@ -1,5 +1,6 @@
 """One channel count and one scale for a whole data set, measured on a sample."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,21 +11,28 @@ import numpy as np
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import MissingLibrary, Unreadable
 from diptych.data.decoding.readings import notes_of, other_readings, reading_for
+from diptych.data.ranges import FILL_VALUE, ValueSample, find_own_range, find_range, sample_values
 from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.source import Source
 
 SAMPLE_IMAGES = (64, 1024)  # at least and at most; in between, until SAMPLE_PIXELS have been decoded
 SAMPLE_PIXELS = 40_000_000
 KEPT_VALUES = 4096  # of each sampled image
-CLIPPED_PERCENT = 0.01  # at each end, so that a hot pixel does not set the scale
 LARGE_PERCENTILE = 95
-FILL_VALUE = 1e30  # floats beyond this stand for "no data"
 
 
 @dataclass(frozen=True)
 class PixelFormat:
     channels: int
-    value_range: tuple[float, float] | None  # of deep files: these values become 0 and 1. None: each file's own
+    # The values of deep files that become 0 and 1: low and high, once or for each channel. None: each file's own.
+    value_range: tuple[float, ...] | None
+
+    def __post_init__(self) -> None:
+        if self.value_range and len(self.value_range) not in (2, 2 * self.channels):
+            raise UserError(
+                f"--pixel_range has {len(self.value_range) // 2} pairs of low and high, and the input has "
+                f"{self.channels} channels. Give one pair, or one for each channel."
+            )
 
     def convert(self, raw_hwc: np.ndarray) -> np.ndarray:
         """`channels` deep; uint8 for 8-bit files, else float32 in 0-1 with missing values at 0."""
@@ -32,25 +40,27 @@ class PixelFormat:
         bands = raw_hwc.shape[2]
         check_bands(bands, self.channels)
         image_hwc = raw_hwc if raw_hwc.dtype == np.uint8 else self._scale(raw_hwc)
-        if bands == self.channels:
+        if image_hwc.shape[2] == self.channels:
             return image_hwc
         if bands == 1:
             return cv2.cvtColor(image_hwc, cv2.COLOR_GRAY2RGB)
         return cv2.cvtColor(image_hwc, cv2.COLOR_RGB2GRAY)[..., None]
 
     def _scale(self, raw_hwc: np.ndarray) -> np.ndarray:
-        low, high = self.value_range or _find_own_range(raw_hwc)
-        image_hwc = raw_hwc.astype(np.float32)
+        low_c, high_c = np.array(self.value_range or find_own_range(raw_hwc), np.float32).reshape(-1, 2).T
+        image_hwc = np.repeat(raw_hwc, len(low_c), axis=2) if raw_hwc.shape[2] < len(low_c) else raw_hwc
+        image_hwc = image_hwc.astype(np.float32)
         if raw_hwc.dtype.kind == "f":
             missing = ~(np.abs(image_hwc) < FILL_VALUE)
             image_hwc[missing] = 0
             # Alone, or among files that count in hundreds, a float file within 0-1 has been scaled already.
-            if (self.value_range is None or high - low >= 255) and image_hwc.min() >= 0 and image_hwc.max() <= 1:
+            may_be_scaled = self.value_range is None or (high_c - low_c).min() >= 255
+            if may_be_scaled and image_hwc.min() >= 0 and image_hwc.max() <= 1:
                 return image_hwc
-            image_hwc[missing] = low
-        np.clip(image_hwc, low, high, out=image_hwc)
-        image_hwc -= low
-        image_hwc /= np.float32(high) - np.float32(low)
+            np.copyto(image_hwc, low_c, where=missing)
+        np.clip(image_hwc, low_c, high_c, out=image_hwc)
+        image_hwc -= low_c
+        image_hwc /= high_c - low_c
         return image_hwc
 
 
@@ -66,7 +76,7 @@ def _fits(bands: int, channels: int) -> bool:
 @dataclass(frozen=True)
 class DataStats:
     channels: int
-    value_range: tuple[float, float] | None  # None if every sampled file has 8 bits
+    value_range: tuple[float, ...] | None  # None if every sampled file has 8 bits
     mean: tuple[float, ...]
     std: tuple[float, ...]
     height: int  # medians; a JPEG whose short side is over 1,024 counts at the reduced size it was read at
@@ -87,24 +97,25 @@ class _Sample:
     values_1nc: np.ndarray
     notes: tuple[str, ...]
     other_counts: frozenset[int]  # the channel counts for which the file is read in another way
+    for_range: ValueSample | None  # of a deep image, if the range is yet to be found
 
 
 def measure(
-    source: Source, seed: int, *, channels: int | None = None, value_range: tuple[float, float] | None = None
+    source: Source, seed: int, *, channels: int | None = None, value_range: tuple[float, ...] | None = None
 ) -> DataStats:
     """Not collective, but the same on every rank. Give `channels` or `value_range` if they are already decided."""
-    samples, failures = _draw_samples(source, seed, channels)
+    samples, failures = _draw_samples(source, seed, channels, needs_range=not value_range)
     if channels is None:
         channels = _choose_channels(samples)
         if any(channels in sample.other_counts and channels != sample.values_1nc.shape[2] for sample in samples):
-            samples, failures = _draw_samples(source, seed, channels)
+            samples, failures = _draw_samples(source, seed, channels, needs_range=not value_range)
     sampled = len(samples) + len(failures)
     notes = describe_notes(((sample.name, note) for sample in samples for note in sample.notes), sampled, "sampled ")
     notes += _describe_missing_libraries(failures, sampled)
     unreadable = [(name, str(error)) for name, error in failures]
 
-    deep = [sample.values_1nc for sample in samples if sample.values_1nc.dtype != np.uint8]
-    pixel_format = PixelFormat(channels, value_range or (_find_range(deep) if deep else None))
+    deep = [sample.for_range for sample in samples if sample.for_range and _fits(sample.values_1nc.shape[2], channels)]
+    pixel_format = PixelFormat(channels, value_range or (find_range(deep, channels) if deep else None))
     moments, grey = [], True
     for sample in samples:
         try:
@@ -140,7 +151,7 @@ def measure(
 
 def find_channels(source: Source) -> int:
     """The count that `measure` would choose, or 3 if no sampled image is readable."""
-    return _choose_channels(_draw_samples(source, 0, None)[0])
+    return _choose_channels(_draw_samples(source, 0, None, needs_range=False)[0])
 
 
 def describe_notes(named_notes: Iterable[tuple[str, str]], total: int, which: str = "") -> list[str]:
@@ -156,7 +167,7 @@ def describe_notes(named_notes: Iterable[tuple[str, str]], total: int, which: st
 
 
 def _draw_samples(
-    source: Source, seed: int, channels: int | None
+    source: Source, seed: int, channels: int | None, needs_range: bool
 ) -> tuple[list[_Sample], list[tuple[str, Unreadable]]]:
     rng = np.random.default_rng([seed % 2**64, 1])
     samples, failures, pixels = list[_Sample](), list[tuple[str, Unreadable]](), 0
@@ -177,7 +188,10 @@ def _draw_samples(
         values_1nc = np.asarray(raw_hwc).reshape(1, -1, bands)
         values_1nc = values_1nc[:, chosen] if height * width > len(chosen) else values_1nc.copy()
         other_counts = frozenset(other_readings(raw_hwc))
-        samples.append(_Sample(source.name(index), (height, width), values_1nc, notes_of(raw_hwc), other_counts))
+        step = math.isqrt(max(1, height * width // len(chosen)))
+        for_range = sample_values(raw_hwc, step, step) if needs_range and raw_hwc.dtype != np.uint8 else None
+        notes = notes_of(raw_hwc)
+        samples.append(_Sample(source.name(index), (height, width), values_1nc, notes, other_counts, for_range))
     return samples, failures
 
 
@@ -212,20 +226,3 @@ def to_preview(image_hwc: np.ndarray) -> np.ndarray:
     if image_hwc.dtype != np.uint8:
         image_hwc = np.rint(np.clip(np.nan_to_num(image_hwc), 0, 1) * 255)
     return np.ascontiguousarray(image_hwc, np.uint8)
-
-
-def _find_own_range(raw_hwc: np.ndarray) -> tuple[float, float]:
-    """From some of the rows, unless those are blank."""
-    rows_hwc = raw_hwc[:: 1 + len(raw_hwc) // 256]
-    return _find_range([rows_hwc if rows_hwc.min() != rows_hwc.max() else raw_hwc])
-
-
-def _find_range(images: list[np.ndarray]) -> tuple[float, float]:
-    values = np.concatenate([image.ravel() for image in images], dtype=np.float32)
-    values = values[np.abs(values) < FILL_VALUE]
-    if not values.size:
-        return 0.0, 1.0
-    low, high = np.percentile(values, [CLIPPED_PERCENT, 100 - CLIPPED_PERCENT], method="nearest").tolist()
-    if low == high:  # nearly empty images, such as a few stars
-        low, high = min(0.0, float(values.min())), max(0.0, float(values.max()))
-    return (low, high) if high > low else (0.0, 1.0)

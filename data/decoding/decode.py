@@ -66,7 +66,8 @@ def read_file(path: str | bytes, expected: int = -1) -> bytes:
 
 def decode(data: bytes, min_side: int | None = None) -> np.ndarray:
     """An upright, opaque (H, W, C) array of uint8, uint16, int16 or float32. A JPEG may come at 1/2, 1/4 or 1/8 of its
-    size, as long as its short side stays at least `min_side`. What had to be assumed is attached: see readings.py."""
+    size, as long as its short side stays at least `min_side`. Pixels that the file declares missing are NaN. What had
+    to be assumed is attached: see readings.py."""
     kind = identify(data)
     if kind is None:
         if data.startswith(b"\x1f\x8b"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from diptych.data.decoding.formats import MissingLibrary, Unreadable, as_pixels, check_size, stretch_to_8_bits
 from diptych.data.decoding.jpeg import check_embedded
-from diptych.data.decoding.readings import interpreted
+from diptych.data.decoding.readings import at_own_depth, interpreted, with_missing
 from diptych.data.decoding.stacks import FIRST_FRAME
 
 PACKAGES = "pydicom pyjpegls"
@@ -32,7 +32,7 @@ def decode_dicom(data: bytes) -> np.ndarray:
             image_hwc = _to_grey(stored, dataset)
         else:
             image_hwc = as_pixels(stored)
-        if "WindowCenter" in dataset and image_hwc.dtype != np.uint8:
+        if "WindowCenter" in dataset and at_own_depth(image_hwc).dtype != np.uint8:
             image_hwc = interpreted(image_hwc, _NO_WINDOW)
         return interpreted(image_hwc, FIRST_FRAME) if int(dataset.get("NumberOfFrames") or 1) > 1 else image_hwc
 
@@ -114,6 +114,7 @@ def _to_grey(stored_hw: np.ndarray, dataset: Any) -> np.ndarray:
     from pydicom.pixels import apply_modality_lut
 
     bits = dataset.get("BitsStored") or dataset.BitsAllocated
+    padding_hw = _find_padding(stored_hw, dataset)
     if stored_hw.dtype == np.uint8 and bits < 8:
         stored_hw, bits = stretch_to_8_bits(stored_hw, bits), 8
     # The least and the greatest value that the file could hold.
@@ -124,12 +125,18 @@ def _to_grey(stored_hw: np.ndarray, dataset: Any) -> np.ndarray:
         ends = apply_modality_lut(np.array(ends), rescale).tolist()
     if dataset.PhotometricInterpretation == "MONOCHROME1":
         values_hw = sum(ends) - values_hw
-    if (padding := dataset.get("PixelPaddingValue")) is not None and values_hw.dtype != np.uint8:
-        # Writers often store a signed value in an unsigned tag.
-        limits = np.array([padding, dataset.get("PixelPaddingRangeLimit", padding)]).astype(stored_hw.dtype)
-        if (outside_hw := (stored_hw >= limits.min()) & (stored_hw <= limits.max())).any():
-            values_hw = np.where(outside_hw, np.float32("nan"), values_hw)
-    return as_pixels(values_hw[..., None])
+    return with_missing(as_pixels(values_hw[..., None]), padding_hw[..., None])
+
+
+def _find_padding(stored_hw: np.ndarray, dataset: Any) -> np.ndarray:
+    """Where the image is filled out to a rectangle, as around the circle that a CT scanner sees."""
+    kind = {"float32": "Float", "float64": "DoubleFloat"}.get(stored_hw.dtype.name, "")
+    if (value := dataset.get(f"{kind}PixelPaddingValue")) is None:
+        return np.zeros(stored_hw.shape, bool)
+    limit = dataset.get(f"{kind}PixelPaddingRangeLimit")
+    # The cast is for writers that store a signed value in an unsigned tag.
+    ends = np.array([value, value if limit is None else limit]).astype(stored_hw.dtype)
+    return (stored_hw >= ends.min()) & (stored_hw <= ends.max())
 
 
 def _find_rescale(dataset: Any) -> Any:

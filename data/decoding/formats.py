@@ -12,10 +12,8 @@ MAX_BYTES = 8 * 10**9  # of one file's samples, once decoded
 TRUSTED_BYTES = 120_000_000  # any file is believed up to this decoded size
 MAX_EXPANSION = 6000  # beyond it, of the file's own size; even a blank 8-bit PNG stays under this
 
-# Suffix: kind. A run that was started under rules 1 left these out, by suffix and by content, and must go on doing so.
-ADDED_IN_RULES_2 = {"heic": "HEIC", "heif": "HEIC", "hif": "HEIC", "dcm": "DICOM", "dicom": "DICOM"}
 IMAGE_SUFFIXES = {"jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "webp", "bmp", "gif", "npy"}
-IMAGE_SUFFIXES |= {"pnm", "pbm", "pgm", "ppm", "svs", "btf", *ADDED_IN_RULES_2}
+IMAGE_SUFFIXES |= {"pnm", "pbm", "pgm", "ppm", "svs", "btf", "heic", "heif", "hif", "dcm", "dicom"}
 FOREIGN_SUFFIXES = {
     suffix: kind
     for kind, suffixes in {

@@ -20,6 +20,7 @@ class _Interpreted(np.ndarray):
 
     notes: tuple[str, ...] = ()
     others: Readings = MappingProxyType({})
+    has_8_bits = False  # it is in floats only to hold NaN
 
 
 def interpreted(image_hwc: np.ndarray, note: str = "", others: Readings | None = None) -> np.ndarray:
@@ -27,6 +28,28 @@ def interpreted(image_hwc: np.ndarray, note: str = "", others: Readings | None =
     result = image_hwc.view(_Interpreted)
     result.notes = (*notes_of(image_hwc), note) if note else notes_of(image_hwc)
     result.others = {**other_readings(image_hwc), **(others or {})}
+    result.has_8_bits = _has_8_bits(image_hwc)
+    return result
+
+
+def with_missing(image_hwc: np.ndarray, missing_hwc: np.ndarray) -> np.ndarray:
+    """NaN where the file declares no data. `reading_for` gives an 8-bit image its depth back, with 0 there."""
+    if not missing_hwc.any():
+        return image_hwc
+    result = np.where(missing_hwc, np.float32("nan"), image_hwc).view(_Interpreted)
+    result.notes, result.has_8_bits = notes_of(image_hwc), image_hwc.dtype == np.uint8
+    return result
+
+
+def _has_8_bits(image_hwc: np.ndarray) -> bool:
+    return isinstance(image_hwc, _Interpreted) and image_hwc.has_8_bits
+
+
+def at_own_depth(image_hwc: np.ndarray) -> np.ndarray:
+    if not _has_8_bits(image_hwc):
+        return image_hwc
+    result = np.fmax(image_hwc, 0).astype(np.uint8).view(_Interpreted)  # fmax passes over NaN
+    result.notes, result.others = notes_of(image_hwc), other_readings(image_hwc)
     return result
 
 
@@ -42,9 +65,9 @@ def reading_for(image_hwc: np.ndarray, channels: int | None) -> np.ndarray:
     """The reading that this channel count asks for, or else the likeliest one."""
     read = other_readings(image_hwc).get(channels) if channels else None
     if read is None or channels == image_hwc.shape[2]:
-        return image_hwc
+        return at_own_depth(image_hwc)
     try:
         with np.errstate(all="ignore"):
-            return read()
+            return at_own_depth(read())
     except Exception as error:
         raise as_unreadable(error, "image") from None

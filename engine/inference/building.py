@@ -52,10 +52,10 @@ def resolve_frozen(
         if stats.value_range and "pixel_range" not in draft:
             stats = measure_images(draft, source) if all_known else stats
             if each_image_alone and weights.backbone is not None and stats.value_range:
-                low, high = stats.value_range
+                ends = " ".join(f"{end:g}" for end in stats.value_range)
                 log.warning(
                     f"{weights.origin} states no range for images of more than 8 bits, so each is scaled by its own. "
-                    f"To keep their differences in brightness, give --pixel_range {low:g} {high:g}, which these "
+                    f"To keep their differences in brightness, give --pixel_range {ends}, which these "
                     "images span, and use the same for all others."
                 )
                 stats = dataclasses.replace(stats, value_range=None)

@@ -66,7 +66,9 @@ def log_notes(stats: DataStats) -> None:
 def log_pixels(pixels: PixelFormat) -> None:
     """The last line of the account of the data."""
     if pixels.value_range:
-        scaled = "values of deep files from {:g} to {:g} are scaled to 0-1".format(*pixels.value_range)
+        ends = pixels.value_range
+        ranges = ", ".join(f"from {low:g} to {high:g}" for low, high in zip(ends[::2], ends[1::2]))
+        scaled = f"values of deep files {ranges} are scaled to 0-1" + (", band by band" if len(ends) > 2 else "")
     else:
         scaled = "8-bit values from 0 to 255 are scaled to 0-1, and any deeper image by its own range"
     log.info(f"Channels: {pixels.channels}. Range: {scaled}.")

@@ -66,8 +66,8 @@ def test_thirteen_bands_of_16_bits_go_through_training_and_later_commands(tmp_pa
         tifffile.imwrite(data / f"{number:02}.tif", scene, photometric="minisblack", planarconfig="contig")
     run_main(*TINY, "--data_path", data, "--exp_dir", run, "--max_steps", 3, ranks=2)
     config = yaml.safe_load((run / "config.yaml").read_text())
-    np.testing.assert_allclose(config["pixel_range"], [100, 899 * 13], rtol=0.01)
-    np.testing.assert_allclose(config["mean"], (500 * np.arange(1, 14) - 100) / (899 * 13 - 100), atol=0.01)
+    np.testing.assert_allclose(config["pixel_range"], np.outer(np.arange(1, 14), [100, 899]).ravel(), rtol=0.01)
+    np.testing.assert_allclose(config["mean"], 0.5, atol=0.02)
     assert torch.load(run / "encoder.pth")["conv1.weight"].shape[1] == 13 and np.isfinite(losses(run)).all()
 
     run_main("embed", "--data_path", data, "--init_weight", run, "--out", tmp_path / "all.npz")

@@ -9,7 +9,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from diptych.data.decoding import alpha
 from diptych.data.decoding.formats import Unreadable, stretch_to_8_bits
-from diptych.data.decoding.readings import interpreted
+from diptych.data.decoding.readings import at_own_depth, interpreted, with_missing
 
 JPEG_COMPRESSIONS = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _LAB = (PHOTOMETRIC.CIELAB, PHOTOMETRIC.ICCLAB)
@@ -23,13 +23,14 @@ _MOSAIC = "the samples are a camera's colour mosaic, and are taken as grey. Deve
 def interpret(samples_hwc: np.ndarray, page: Any, judged_hwc: np.ndarray | None = None) -> np.ndarray:
     """For a part of a page, `judged_hwc` is the part that decides what extra bands mean, so that all parts agree."""
     if samples_hwc.shape[2] != page.samplesperpixel:  # several pages, each a channel
-        return _mark_missing(_invert(_stretch(samples_hwc, page), page), page)
+        return _mark_missing(_invert(_stretch(samples_hwc, page), page), samples_hwc, page)
     judged_hwc = samples_hwc if judged_hwc is None else judged_hwc
     if (band := _find_alpha(page)) is not None:
         return _with_alpha(samples_hwc, page, band, _stretch(judged_hwc[..., band, None], page)[..., 0])
-    image_hwc = _mark_missing(_to_colours(samples_hwc, page), page)
+    image_hwc = _mark_missing(_to_colours(samples_hwc, page), samples_hwc, page)
     if page.photometric != PHOTOMETRIC.RGB or page.samplesperpixel <= 3:
         return image_hwc
+    image_hwc = at_own_depth(image_hwc)
     if (judged_hwc[..., 3:] == _white(page)).all():  # padding
         return interpreted(image_hwc[..., :3].copy(), others={page.samplesperpixel: lambda: image_hwc})
     return interpreted(image_hwc, others={3: lambda: interpreted(image_hwc[..., :3].copy(), _ONLY_RGB)})
@@ -40,7 +41,8 @@ def _with_alpha(samples_hwc: np.ndarray, page: Any, band: int, judged_hw: np.nda
     doubtful = opaque is None
     if doubtful and _is_picture(page):
         opaque = _white(page)
-    colour_hwc = _to_colours(np.delete(samples_hwc, band, axis=2), page)
+    stored_hwc = np.delete(samples_hwc, band, axis=2)
+    colour_hwc = _to_colours(stored_hwc, page)
     alpha_hw = _stretch(samples_hwc[..., band, None], page)[..., 0]
     if colour_hwc.shape[2] != page.samplesperpixel - 1:  # a palette or inks became RGB
         band = colour_hwc.shape[2]
@@ -48,11 +50,10 @@ def _with_alpha(samples_hwc: np.ndarray, page: Any, band: int, judged_hw: np.nda
         alpha_hw, opaque = np.rint(alpha_hw * (255 / (opaque or _white(page)))), 255
     image_hwc = np.insert(colour_hwc, band, alpha_hw, axis=2)
     if opaque is None:
-        return alpha.as_measurement(_mark_missing(image_hwc, page), band)
+        return alpha.as_measurement(at_own_depth(_mark_missing(image_hwc, samples_hwc, page)), band)
+    image_hwc = np.insert(at_own_depth(_mark_missing(colour_hwc, stored_hwc, page)), band, alpha_hw, axis=2)
     premultiplied = EXTRASAMPLE.ASSOCALPHA in page.extrasamples
-    return alpha.as_transparency(
-        _mark_missing(image_hwc, page), band, opaque, premultiplied=premultiplied, doubtful=doubtful
-    )
+    return alpha.as_transparency(image_hwc, band, opaque, premultiplied=premultiplied, doubtful=doubtful)
 
 
 def _find_alpha(page: Any) -> int | None:
@@ -154,7 +155,26 @@ def _ycbcr_to_rgb(ycbcr_hwc: np.ndarray, white: int) -> np.ndarray:
     return (rgb_hwc if ycbcr_hwc.dtype.kind == "f" else np.rint(rgb_hwc)).astype(ycbcr_hwc.dtype)
 
 
-def _mark_missing(image_hwc: np.ndarray, page: Any) -> np.ndarray:
-    if _GDAL_NODATA in page.tags and image_hwc.dtype != np.uint8 and (missing := image_hwc == page.nodata).any():
-        return np.where(missing, np.float32("nan"), image_hwc)
-    return image_hwc
+def no_data_value(page: Any) -> float | None:
+    """GDAL's tag, if the samples can hold its value. tifffile's `page.nodata` is 0 for many valid tags."""
+    try:
+        value = float(str(page.tags.valueof(_GDAL_NODATA)).replace(",", "."))
+    except ValueError:
+        return None
+    if page.dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return float(page.dtype.type(value))
+    fits = page.dtype.kind in "iu" and np.iinfo(page.dtype).min <= value <= np.iinfo(page.dtype).max
+    return value if fits and value.is_integer() else None
+
+
+def _mark_missing(image_hwc: np.ndarray, samples_hwc: np.ndarray, page: Any) -> np.ndarray:
+    """The tag speaks of the stored samples, before a palette or an inversion."""
+    if (value := no_data_value(page)) is None:
+        return image_hwc
+    with np.errstate(over="ignore"):
+        missing_hwc = samples_hwc == samples_hwc.dtype.type(value)
+    # In 8 bits a real colour often has one band at 0 or 255, so there all bands must have the value.
+    if image_hwc.dtype == np.uint8 or image_hwc.shape != samples_hwc.shape:
+        missing_hwc = missing_hwc.all(axis=2, keepdims=True)
+    return with_missing(image_hwc, missing_hwc)

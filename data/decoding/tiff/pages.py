@@ -11,7 +11,7 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION, PHOTOMETRIC
 
-from diptych.data.decoding.formats import as_pixels, check_bytes, check_size, upright
+from diptych.data.decoding.formats import Unreadable, as_pixels, check_bytes, check_size, upright
 from diptych.data.decoding.readings import interpreted, other_readings
 from diptych.data.decoding.stacks import FIRST_FRAME, Finish, from_planes, from_unnamed_axes
 from diptych.data.decoding.tiff.checks import (
@@ -22,20 +22,24 @@ from diptych.data.decoding.tiff.checks import (
     check_segments,
     check_streams,
 )
-from diptych.data.decoding.tiff.colours import JPEG_COMPRESSIONS, interpret
+from diptych.data.decoding.tiff.colours import JPEG_COMPRESSIONS, interpret, no_data_value
 
 MAX_PAGES_AS_BANDS = 16  # more pages than this, with nothing to say what they are, are a film or a volume
 _ORIENTATION = 274
 _IMAGE_AXES = "YXSCE"  # tifffile's letters for rows, columns, a pixel's samples, channels and wavelengths
 _OTHER_FILES = "the OME metadata puts further channels in other files, and only this file's are read"
 _EVERY_PLANE = "all planes are taken as bands, since their number is that of --channels"
-_CUT = "the file ends before its last page, so it may be cut short and lack channels"
+_CUT = "the last page points past the end of the file. If pages are missing, copy the file again"
 _ZEROED = "the channels that the OME metadata puts in other files are left at zero, to fill --channels"
 
 
 def decode_tiff(data: bytes) -> np.ndarray:
-    is_whole = check_chain(io.BytesIO(data))
-    return _decode_pages(data) if is_whole else interpreted(_decode_pages(data), _CUT)
+    if check_chain(io.BytesIO(data)):
+        return _decode_pages(data)
+    with warnings.catch_warnings(action="ignore"), tifffile.TiffFile(io.BytesIO(data), name="image.tif") as tiff:
+        if tiff.is_imagej or tiff.is_ome or tiff.is_shaped:  # their writers end the chain, so pages are lost
+            raise Unreadable("truncated TIFF: it ends before its last page")
+    return interpreted(_decode_pages(data), _CUT)  # some writers leave a stray pointer after the only page
 
 
 def _decode_pages(data: bytes, every_plane: bool = False) -> np.ndarray:
@@ -43,6 +47,7 @@ def _decode_pages(data: bytes, every_plane: bool = False) -> np.ndarray:
     with warnings.catch_warnings(action="ignore"), tifffile.TiffFile(io.BytesIO(data), name="image.tif") as tiff:
         series = _choose_series(tiff)
         page = series.keyframe
+        page.nodata = no_data_value(page) or 0  # tifffile fills the tiles that a sparse file leaves out with this
         orientation = page.tags.valueof(_ORIENTATION, 1)
 
         def finish(samples_hwc: np.ndarray) -> np.ndarray:
@@ -132,7 +137,7 @@ def _read_part_of_set(series: Any, finish: Finish) -> np.ndarray:
         return image_hwc
 
     def with_zeros() -> np.ndarray:
-        """As runs under rules 1 read such a file."""
+        """For models that were trained on such files at their declared channel count."""
         blank_hwc = np.zeros_like(next(iter(planes.values())))
         return interpreted(finish(np.dstack([planes.get(channel, blank_hwc) for channel in range(declared)])), _ZEROED)
 

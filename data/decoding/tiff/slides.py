@@ -10,7 +10,7 @@ import tifffile
 
 from diptych.data.decoding.formats import as_pixels, check_size
 from diptych.data.decoding.tiff.checks import check_segments, check_streams, segment_size
-from diptych.data.decoding.tiff.colours import interpret
+from diptych.data.decoding.tiff.colours import interpret, no_data_value
 
 
 def first_page_shape(path: str) -> tuple[int, int, int]:
@@ -44,7 +44,8 @@ def _read_rows(path: str, page: Any, top: int, rows: int) -> np.ndarray:
         step_y, step_x = segment_size(page)
         down, across = math.ceil(height / step_y), math.ceil(width / step_x)
         first, last = top // step_y, math.ceil((top + rows) / step_y)
-        band = np.zeros((planes, (last - first) * step_y, across * step_x, samples), page.dtype)
+        shape = (planes, (last - first) * step_y, across * step_x, samples)
+        band = np.full(shape, no_data_value(page) or 0, page.dtype)  # a sparse file leaves out its empty tiles
         for plane, y, x in np.ndindex(planes, last - first, across):
             number = (plane * down + first + y) * across + x
             if page.databytecounts[number]:

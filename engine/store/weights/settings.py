@@ -25,6 +25,8 @@ def apply_settings(values: Mapping[str, Any], weights: Weights) -> dict[str, Any
         known |= {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     if given.get("channels") not in (None, known.get("channels")):  # statistics of other channels say nothing of these
         known = {name: value for name, value in known.items() if name not in ("mean", "std")}
+        if len(known.get("pixel_range", ())) > 2:  # one for each of those channels
+            del known["pixel_range"]
     settings = known | given
 
     _check_architecture(settings, weights)

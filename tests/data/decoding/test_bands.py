@@ -9,6 +9,7 @@ from image_kinds import KINDS, MASKED, NIR, RGBA, RGBN, STACK
 import diptych
 from diptych.data.decoding import tiles
 from diptych.data.decoding.decode import decode
+from diptych.data.decoding.formats import Unreadable
 from diptych.data.decoding.readings import notes_of, reading_for
 from diptych.data.pixels import PixelFormat, measure
 from diptych.data.sources.opening import open_data
@@ -104,9 +105,10 @@ def test_an_unnamed_axis_may_be_longer_than_the_sides_of_a_square_image(shape):
     assert decode(tiff(np.ones(shape, np.uint16))).shape == decode(npy(np.ones(shape))).shape == (16, 16, 40)
 
 
-def test_a_stack_that_has_lost_its_last_pages_says_so():
+def test_a_stack_that_has_lost_its_last_pages_is_unreadable():
     content = KINDS["hyperstack tiff"][0]
-    assert "cut short" in notes_of(decode(content[: len(content) // 2]))[0]
+    with pytest.raises(Unreadable, match="truncated"):
+        decode(content[: len(content) // 2])
 
 
 def test_a_long_run_of_pages_is_not_taken_as_bands():
