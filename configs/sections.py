@@ -100,7 +100,7 @@ class BackboneSettings:
 @dataclass(frozen=True, kw_only=True)
 class LayerSettings:
     title: ClassVar = "Layers in training"
-    train_blocks: int | None = flag(None, "only the backbone's last N blocks learn", least=1)
+    train_blocks: int | None = flag(None, "only the backbone's last N blocks learn; 0 freezes none", least=0)
     lora_rank: int | None = flag(None, "the other blocks get low-rank updates, and their norms learn", least=1)
     resnet_start: str = flag("timm", "how a new ResNet-18 begins", choices=("timm", "pooling", "shallow"))
     dp: float = fitted("drop path rate; 0 means the method's default for the model", least=0, below=1)

@@ -1,14 +1,10 @@
 # SparK's defaults, for a few hundred to a few hundred thousand images. The model, batch, input size, length,
-# decoder width and rate are fitted to the data.
+# decoder width and rate are fitted to the data. The optimizer's defaults are in models/methods/spark/method.py.
 method: spark
 views: crop
 large_views: 1
 small_views: 0
 mask: 0.6
-opt: lamb
-wd: 0.04
-wde: 0.2
-clip: 5
 
 title: SparK and MAE
 flags:

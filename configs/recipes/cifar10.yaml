@@ -4,6 +4,7 @@ method: moco
 model: resnet18
 stem: small
 input_size: 32
+views: photos
 bs: 256
 ep: 1000
 wp_ep: 10
@@ -17,3 +18,6 @@ queue_size: 32768
 temperature: 0.2
 momentum: 0.99
 momentum_end: 0.999
+resnet_start: timm
+batch_negatives: false
+proj_out_bn: false

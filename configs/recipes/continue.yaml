@@ -1,5 +1,5 @@
-# Continue from trained weights (--init_weight) on your own images. A new head at full rate would wreck them, so it
-# learns alone at first, and the backbone then follows at a tenth of the rate.
+# Continue all layers of trained weights (--init_weight) on your own images. A new head at full rate would wreck them,
+# so it learns alone at first, and the backbone then follows at a tenth of the rate.
 # BatchNorm keeps its statistics: estimating them again on other images can cost more than training gains.
 # Measured on CIFAR-10 and solar cells: docs/benchmarks.md.
 method: simclr
@@ -8,3 +8,7 @@ freeze_bn: true
 head_warmup: 0.1
 backbone_lr_scale: 0.1
 ep: 20
+train_blocks: 0
+large_views: 2
+wd: 0.05
+clip: 0

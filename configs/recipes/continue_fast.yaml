@@ -1,5 +1,5 @@
 # What `auto` does to a download in minutes: SimCLR on two small crops, with only the last blocks learning.
-# Give --init_weight, and --train_blocks for a third of the backbone. Its scores: docs/benchmarks.md.
+# Give --init_weight. Its scores: docs/benchmarks.md.
 method: simclr
 input_size: 168
 large_views: 0

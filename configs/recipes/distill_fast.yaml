@@ -8,3 +8,10 @@ bs: 64
 opt: adamw
 base_lr: 0.008
 ep: 8
+# The student is to become another network, so the rules that protect trained weights are turned off.
+train_blocks: 0
+freeze_bn: false
+backbone_lr_scale: 1
+head_warmup: 0
+wd: 0.05
+clip: 0

@@ -1,4 +1,4 @@
-# What distillation adds on a new ResNet-18, the default, unless --opt or --base_lr is given.
+# What distillation adds on a new ResNet.
 method: distill
 resnet_start: pooling
 opt: muon_light

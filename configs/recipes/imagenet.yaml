@@ -1,5 +1,5 @@
 # MoCo v2's published ImageNet recipe (Chen and others, 2020), for which its authors report 67.5 linear top-1 at 200
-# epochs. Here the ResNet-50 is weight-standardized. It has not been run here.
+# epochs. Here the ResNet-50 is weight-standardized, unlike in mocov2. It has not been run here.
 method: moco
 model: ws_resnet50
 input_size: 224
@@ -17,3 +17,6 @@ temperature: 0.2
 proj_hidden: 2048
 proj_dim: 128
 proj_norm: none
+batch_negatives: false
+proj_out_bn: false
+symmetric: false

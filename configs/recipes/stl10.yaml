@@ -13,3 +13,7 @@ wd: 5.0e-4
 queue_size: 16384
 momentum: 0.99
 temperature: 0.2
+resnet_start: timm
+batch_negatives: false
+proj_out_bn: false
+symmetric: false

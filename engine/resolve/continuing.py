@@ -40,17 +40,19 @@ def choose_views_and_batch(draft: Draft, method: type[Method], images: int) -> N
     unit = dist.get_world_size() * draft["accum_steps"] * (draft["bn_group_size"] or 2)
     if CPU_BATCH % unit == 0 and images >= CPU_BATCH:
         draft.choose("bs", CPU_BATCH, "on a CPU, more steps gain more than larger batches")
-    if 2 not in method.view_counts or "large_views" in draft or "small_views" in draft:
+    if 2 not in method.view_counts:
         return
     height = draft["input_size"][0]
     patch = method.size_rule(draft.backbone).multiple_of
     crop = max(height // 2, LEAST_CROP) // patch * patch
     is_square = draft["input_size"][1] == height
-    uses_small_views = crop < height and is_square and not draft["ibot"]
-    draft.choose("large_views", 0 if uses_small_views else 2)
-    draft.choose("small_views", 2 if uses_small_views else 0)
-    if uses_small_views:
-        draft.choose("small_size", crop, "two small views of an image allow more steps")
+    prefers_small_views = crop < height and is_square and not draft["ibot"]
+    has_enough_large_views = (draft["large_views"] or 0) >= 2
+    needs_small_views = prefers_small_views or "large_views" in draft
+    draft.choose("small_views", 2 if needs_small_views and not has_enough_large_views else 0)
+    draft.choose("large_views", 0 if prefers_small_views and draft["small_views"] >= 2 else 2)
+    if prefers_small_views and draft["small_views"]:
+        draft.choose("small_size", crop, "small views of an image allow more steps")
         draft.choose("small_crop", (0.35, 1.0))
     draft.choose("blur_p", 0.0)
 

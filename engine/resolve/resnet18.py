@@ -1,4 +1,4 @@
-"""The default run: a method's recipe for ResNet-18, scaled to what a CPU's budget affords."""
+"""The default run: a method's recipe for ResNets, tuned on ResNet-18 and scaled to what a CPU's budget affords."""
 
 import math
 
@@ -9,8 +9,10 @@ from diptych.data.pixels import DataStats
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import LARGEST_SIDE
 from diptych.engine.store.weights import Weights
+from diptych.models.backbones.names import parse_name
 from diptych.models.methods.base import Method
 
+WITH_BASIC_BLOCKS = ("resnet18", "resnet34")  # which --resnet_start needs
 CHEAPEST_SIDE = 32  # a ResNet's stride
 SHORT_RUN_BATCH = 64
 ENOUGH_STEPS = 4000  # before a budget goes into depth and pixels
@@ -18,18 +20,18 @@ SHALLOW_SAVING = 3  # how many times as fast a step is with --resnet_start shall
 
 
 def apply_recipe(draft: Draft, method: type[Method], weights: Weights) -> bool:
-    """It is one tuned whole. Whoever sets another optimizer or a rate, as the other recipes do, gets none of it."""
-    recipe = read_recipe(method.resnet18_recipe) if method.resnet18_recipe else {}
-    backbone = draft.backbone
-    suited = backbone.architecture == "resnet18" and draft["stem"] == "standard" and not backbone.group_norm
-    from_elsewhere = weights.backbone is not None and not weights.standardized  # its rates would ruin those
-    wanted = draft["opt"] == recipe.get("opt") if "opt" in draft else "base_lr" not in draft
-    applies = bool(recipe) and suited and wanted and not from_elsewhere
-    for name, value in recipe.items() if applies else ():
-        draft.choose(name, value, f"from the recipe {method.resnet18_recipe}")
+    """It fills what is still unset, so a flag replaces one of its values and leaves the others."""
     if weights.backbone is not None and draft["resnet_start"] != "timm":
         draft.replace("resnet_start", "timm", "the weights come from --init_weight")
-    return applies
+    backbone = draft.backbone
+    if not method.resnet18_recipe or parse_name(draft["model"]).builder != "resnet":
+        return False
+    recipe = read_recipe(method.resnet18_recipe)
+    if weights.backbone is not None or backbone.architecture not in WITH_BASIC_BLOCKS:
+        del recipe["resnet_start"]
+    for name, value in recipe.items():
+        draft.choose(name, value, f"from the recipe {method.resnet18_recipe}")
+    return True
 
 
 def scale_to_budget(draft: Draft, flags: Values, stats: DataStats, images: int, cheapest_steps: int) -> None:

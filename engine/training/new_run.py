@@ -18,6 +18,7 @@ from diptych.engine.resolve.views import choose_views_by_appearance, resolve_vie
 from diptych.engine.store.weights import Weights, apply_settings
 from diptych.engine.tasks import RunStart, Task
 from diptych.engine.training import budget
+from diptych.models.methods import METHODS
 from diptych.models.methods.base import Method, RunSize
 from diptych.utils import hardware
 
@@ -52,10 +53,12 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
         draft.choose("model", method.demo_model, "a small model for the demo")
     draft.choose("model", method.default_model(min(stats.height, stats.width)), "for this method and these images")
     resolve_backbone(draft)
-    uses_recipe = resnet18.apply_recipe(draft, method, weights)
-    continues = method.protects_trained_weights and weights.backbone is not None and not uses_recipe
+    continues = weights.backbone is not None and draft["method"] in METHODS  # learning from labels has its own rules
     if continues:
         continuing.choose_what_learns(draft, method, weights)
+    uses_recipe = resnet18.apply_recipe(draft, method, weights)
+    for name, value in () if continues else method.optimizer_defaults.items():
+        draft.choose(name, value)
     if uses_recipe or continues:
         choose_views_by_appearance(draft, stats, source)
     if "crop_share" not in flags:  # a download's suits its own training views, and not these
@@ -86,7 +89,7 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
         check_settings(draft.settings(), method, len(source))
         return draft
 
-    if uses_recipe and has_budget and dist.get_device().type != "cuda":
+    if uses_recipe and not continues and has_budget and dist.get_device().type != "cuda":
         # A CPU's minutes allow few steps, so time the cheapest run, and make it only as much larger as they afford.
         cheapest = Draft(draft.values, draft.reasons)
         resnet18.scale_to_budget(cheapest, flags, stats, len(source), cheapest_steps=0)

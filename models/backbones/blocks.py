@@ -28,7 +28,7 @@ def train_last_blocks(encoder: nn.Module, count: int, lora_rank: int | None = No
     if count > description.depth:
         raise UserError(
             f"--train_blocks {count} does not fit {description.name}, which has {description.depth} blocks. "
-            f"Give 1 to {description.depth}, or leave it out to train the whole network."
+            f"Give 1 to {description.depth}, or 0 to train the whole network."
         )
     group_batch_norms(encoder, None)  # only a GroupedBatchNorm can be frozen; the run sets the groups' size later
     frozen_blocks = description.blocks[: description.depth - count]

@@ -55,10 +55,10 @@ class Method(nn.Module):
     couples_batch = False  # whether `loss` must see the whole batch at once
     recomputes_encoder = False  # whether it takes care of --grad_checkpoint itself
     demo_model = "ws_quick32"  # the backbone for the bundled images
-    resnet18_recipe: str | None = None  # further defaults for a ResNet-18, where the user has chosen no optimizer
+    resnet18_recipe: str | None = None  # further defaults for the ResNets, tuned on ResNet-18
     view_defaults: ClassVar[dict[str, Any]] = {}  # by flag; they give way to the rules for trained weights
-    protects_trained_weights = False  # whether `engine/resolve/continuing.py` applies to a run from --init_weight
-    continuing_defaults: ClassVar[dict[str, Any]] = {}  # by flag, for such a run
+    optimizer_defaults: ClassVar[dict[str, Any]] = {}  # by flag, for a run from random weights
+    continuing_defaults: ClassVar[dict[str, Any]] = {}  # by flag, for a run from --init_weight
     needs_teacher = False  # whether it is built with targets and a teacher too, as distill.py is
 
     @classmethod

@@ -46,7 +46,6 @@ class DINO(MomentumMethod):
     settings_class = DINOSettings
     view_defaults = MULTI_CROP
     resnet18_recipe = "dino_resnet18"
-    protects_trained_weights = True
     continuing_defaults: ClassVar = {"koleo": 0.1}
     centre: Tensor  # the teacher's mean logits: a row for images, and one for patches
     progress: Tensor  # of the run, from 0 to 1

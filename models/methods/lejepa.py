@@ -26,7 +26,6 @@ class LeJEPA(JointEmbedding):
     settings_class = LeJEPASettings
     view_defaults = MULTI_CROP
     resnet18_recipe = "lejepa_resnet18"
-    protects_trained_weights = True
 
     def __init__(self, encoder: nn.Module, settings: LeJEPASettings) -> None:
         super().__init__(encoder, settings)

@@ -57,7 +57,6 @@ class Decoder(nn.Module):
 class MAE(Method):
     settings_class = MAESettings
     demo_model = "vit_tiny_patch16_224,patch_size=4,depth=4"
-    protects_trained_weights = True
 
     def __init__(self, encoder: nn.Module, settings: MAESettings) -> None:
         super().__init__()

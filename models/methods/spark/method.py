@@ -1,7 +1,7 @@
 """SparK: a convolutional network sees some patches of an image, and a decoder rebuilds the others."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class SparK(Method):
     settings_class = SparKSettings
     recomputes_encoder = True
     demo_model = "ws_mini32"
+    optimizer_defaults: ClassVar = {"opt": "lamb", "wd": 0.04, "wde": 0.2, "clip": 5}  # as published
 
     def __init__(self, encoder: nn.Module, settings: SparKSettings) -> None:
         super().__init__()

@@ -153,3 +153,12 @@ def test_a_missing_teacher_is_refused_by_its_flag(images, tmp_path):
     assert "Give them as --teacher" in refused(*flags)
     assert "--teacher nowhere does not exist" in refused(*flags, "--teacher", "nowhere")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("method", ["moco", "spark", "distill"])
+def test_other_kinds_of_method_change_only_the_last_third_too(method, teacher, images, tmp_path):
+    flags = (*method_flags(method, teacher), "--init_weight", teacher, "--max_steps", 3, "--input_size", 32)
+    run_main(*flags, "--bs", 8, "--data_path", images, "--exp_dir", tmp_path)
+    changed = changed_keys(weights_of(teacher), weights_of(tmp_path))
+    changed = {key for key in changed if not key.endswith("num_batches_tracked")}
+    assert changed and all(key.startswith("layer3.") and "running_" not in key for key in changed)

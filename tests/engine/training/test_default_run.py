@@ -52,7 +52,7 @@ def test_images_show_whether_they_have_an_up_and_one_hue(is_upright, has_one_hue
     [
         (1000, {}, {"input_size": 32, "resnet_start": "shallow", "opt": "muon_light", "momentum": 0.5}),
         (50_000, {}, {"input_size": 64, "resnet_start": "pooling", "momentum": 0.99}),
-        (1000, {"opt": "adamw"}, {"input_size": 72, "resnet_start": "timm", "symmetric": False, "temperature": 0.2}),
+        (1000, {"opt": "adamw"}, {"input_size": 32, "resnet_start": "shallow", "symmetric": True, "temperature": 0.15}),
     ],
 )
 def test_size_and_depth_follow_the_steps_that_the_budget_affords(steps, flags, expected, tmp_path, monkeypatch):
