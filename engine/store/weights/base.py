@@ -33,6 +33,7 @@ class Weights:
     extras: dict[str, Any] = field(default_factory=dict)  # see SavedModel
     standardized: bool = False  # the backbone was trained with weight standardization, and is not folded
     inferred: bool = False  # `model` comes from shapes, which other architectures may share
+    heads_in_doubt: bool = False  # it may be MoCo v3's ViT-S, so --model must state the number of attention heads
     checkpoint: State | None = None  # all tensors of another trainer's file, in which --model may mean another network
     joined: "Joined | None" = None  # the encoder that `auto` made; the backbone is then its best single network
 

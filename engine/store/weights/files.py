@@ -5,6 +5,7 @@ import re
 import warnings
 import zipfile
 from collections import OrderedDict
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -70,17 +71,21 @@ def belongs_to_run(path: Path) -> bool:
     return is_run and (path.name in (*RUN_FILES, "config.yaml", "metrics.jsonl") or path.match("checkpoint*.pth"))
 
 
+def first_file(folder: Path, names: Iterable[str]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
 def read_file(path: Path) -> Any:
     """The content of a torch or safetensors file, whatever its name, with tensors on the CPU."""
     try:
         with path.open("rb") as file:
             start = file.read(9)
+        if start[8:] == b"{":  # before it stands the header's length, whose bytes may be any, also a zip's "PK"
+            return safetensors.torch.load(path.read_bytes())
         if start.startswith(b"PK"):
             with zipfile.ZipFile(path) as archive:  # torch.load would take a flipped bit without a word
                 if damaged := archive.testzip():
                     raise UserError(f"{path} is damaged: {damaged} fails its checksum. Copy or download it again.")
-        elif start[8:] == b"{":
-            return safetensors.torch.load(path.read_bytes())
         return _load_with_stand_ins(path)
     except UserError:
         raise

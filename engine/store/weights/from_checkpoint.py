@@ -32,13 +32,15 @@ def read_foreign_checkpoint(path: Path, content: Any, choice: str | None = None)
         return Weights(str(path), settings, backbone)
 
     origin = f"{path} (under '{prefix.rstrip('.')}')" if prefix else str(path)
-    settings = infer_architecture(backbone, _stated_heads(origin, content, prefix or "", backbone))
+    settings = infer_architecture(backbone, _stated_heads(content, prefix or "", backbone))
     if prefix and prefix.endswith(layouts.SPARK_PREFIX):  # its decoder can be continued too
         if isinstance(content.get("input_size"), int):
             settings |= known_settings({"input_size": content["input_size"]})
         module = layouts.under(prefix.removesuffix(layouts.SPARK_PREFIX), tensors)
         return Weights(origin, settings, backbone, module, "spark", inferred=True)
-    return Weights(origin, settings, backbone, inferred=True, checkpoint=backbone if choice else tensors)
+    in_doubt = "model" not in settings and _may_be_mocov3_small(content, prefix or "", backbone)
+    checkpoint = backbone if choice else tensors
+    return Weights(origin, settings, backbone, inferred=True, checkpoint=checkpoint, heads_in_doubt=in_doubt)
 
 
 def _choose_network(path: Path, tensors: State, choice: str | None) -> str | None:
@@ -66,7 +68,7 @@ def _refuse_transformers_keys(path: Path, tensors: State) -> None:
         )
 
 
-def _stated_heads(origin: str, content: dict[str, Any], prefix: str, backbone: State) -> int | None:
+def _stated_heads(content: dict[str, Any], prefix: str, backbone: State) -> int | None:
     """A ViT's attention heads, if the file shows which trainer's ViT it is. No shape tells them."""
     if "pos_embed" not in backbone or backbone["pos_embed"].ndim != 3:
         return None
@@ -75,17 +77,18 @@ def _stated_heads(origin: str, content: dict[str, Any], prefix: str, backbone: S
     dino_arch = (arguments if isinstance(arguments, dict) else getattr(arguments, "fields", {})).get("arch")
     if {"dino_loss", "ibot_loss"} & content.keys() and dino_arch in ("vit_tiny", "vit_small", "vit_base", "vit_large"):
         return width // HEAD_WIDTH
+    return MOCOV3_HEADS if _signs_of_mocov3(content, prefix, backbone) >= 2 else None
 
-    signs_of_mocov3 = [
+
+def _may_be_mocov3_small(content: dict[str, Any], prefix: str, backbone: State) -> bool:
+    shape = backbone["pos_embed"].shape if "pos_embed" in backbone else ()
+    return len(shape) == 3 and shape[-1] == VIT_SMALL_WIDTH and _signs_of_mocov3(content, prefix, backbone) > 0
+
+
+def _signs_of_mocov3(content: dict[str, Any], prefix: str, backbone: State) -> int:
+    signs = [
         content.get("arch") in ("vit_small", "vit_base"),
         prefix.endswith(("base_encoder.", "momentum_encoder.")),
         not backbone["pos_embed"][0, 0].any(),  # its positions are fixed, and zero for the class token
     ]
-    if sum(signs_of_mocov3) >= 2:
-        return MOCOV3_HEADS
-    if any(signs_of_mocov3) and width == VIT_SMALL_WIDTH:
-        log.warning(
-            f"{origin} may be MoCo v3's ViT-S, which has 12 attention heads where timm's has 6. "
-            "If it is, give --model vit_small_patch16_224,num_heads=12."
-        )
-    return None
+    return sum(signs)

@@ -1,5 +1,6 @@
 """Reads `timm:NAME`, and folders in timm's layout."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,15 @@ import torch
 from diptych.configs.errors import UserError, suggest
 from diptych.engine.store.weights import hub
 from diptych.engine.store.weights.base import Weights, check_version, known_settings
-from diptych.engine.store.weights.files import read_file
+from diptych.engine.store.weights.files import first_file, read_file
 from diptych.models.backbones.names import options_of
 from diptych.models.backbones.options import with_options
 from diptych.models.weights import layouts
 
 TIMM_FOLDER_VERSION = 1
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "pytorch_model.pth", "model.pth")  # in timm's order
+# Arguments that leave a backbone's features as they are, or that become settings of the input.
+_HARMLESS_ARGUMENTS = ("num_classes", "in_chans", "img_size", "dynamic_img_size", "strict_img_size", "zero_init_last")
 RESIZE_OF_CROP_MODE = {"center": "crop", "squash": "squash", "border": "pad"}
 
 
@@ -42,18 +46,26 @@ def _fetch_first(name: str) -> dict[str, Any]:
     card = timm.get_pretrained_cfg(name)
     if card is None or card.file or not card.hf_hub_id or card.hf_hub_filename:
         return {}
-    cached = hub.cached(card.hf_hub_id, "model.safetensors") or hub.cached(card.hf_hub_id, "pytorch_model.bin")
-    path = cached or hub.fetch(card.hf_hub_id, "model.safetensors")
+    path = hub.Repository(card.hf_hub_id).find("model.safetensors", "pytorch_model.bin")
     return {"file": str(path), "custom_load": False} if path else {}
 
 
+def is_timm_folder(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and first_file(folder, WEIGHT_FILES) is not None
+
+
 def read_timm_folder(folder: Path) -> Weights:
-    tensors = layouts.find_tensors(read_file(folder / "model.safetensors"))
+    weights_file = first_file(folder, WEIGHT_FILES)
+    assert weights_file is not None
+    tensors = layouts.find_tensors(read_file(weights_file))
     try:
         config = json.loads((folder / "config.json").read_bytes())
         card, ours = config.get("pretrained_cfg", config), config.get("diptych", {})
         check_version(folder, ours.get("format_version", 0), TIMM_FOLDER_VERSION)
-        settings = _timm_settings(_model_name(config), card) | known_settings(ours)
+        arguments = config.get("model_args") or {}
+        model = ours.get("model") or _model_name(folder, config["architecture"], arguments)
+        card = card | {"input_size": _input_shape(card, arguments)}
+        settings = _timm_settings(model, card) | known_settings(ours)
         classes = config.get("label_names") if ours else None
         head = layouts.under(f"{card['classifier']}.", tensors) if classes else None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -63,11 +75,46 @@ def read_timm_folder(folder: Path) -> Weights:
     return Weights(f"{folder} (timm folder)", settings, tensors, classes=classes, head=head)
 
 
-def _model_name(config: dict[str, Any]) -> str:
+def _model_name(folder: Path, architecture: str, arguments: dict[str, Any]) -> str:
     """A folder may change its architecture's arguments, and some of those, like the heads, show in no shape."""
-    arguments = config.get("model_args", {})
-    name = config["architecture"]
-    return with_options(name, {key: value for key, value in arguments.items() if key in options_of(name)})
+    given = {key: value for key, value in arguments.items() if key not in _HARMLESS_ARGUMENTS and "drop_" not in key}
+    options = {key: value for key, value in given.items() if key in options_of(architecture) and value is not None}
+    options.pop("global_pool", None)  # timm always states it, also where it is the architecture's own
+    others = {key: value for key, value in given.items() if key not in options and (key, value) != ("global_pool", "")}
+    usual = _layers(architecture, options) if others else None
+    changed = [key for key, value in others.items() if _layers(architecture, options | {key: value}) != usual]
+    if "global_pool" in changed and "global_pool" in options_of(architecture):
+        options["global_pool"] = given["global_pool"]
+        changed.remove("global_pool")
+    if changed:
+        raise UserError(
+            f"{folder / 'config.json'} changes {architecture} by the model_args {', '.join(changed)}, which Diptych "
+            "cannot build. Choose another --init_weight, or remove them there if the features do not depend on them."
+        )
+    return with_options(architecture, options)
+
+
+def _layers(architecture: str, arguments: dict[str, Any]) -> list[Any]:
+    """Each layer's type, settings and shapes. They tell whether an argument only repeats a default."""
+    build = functools.partial(timm.create_model, architecture, num_classes=0, **arguments)
+    try:
+        with torch.device("meta"):
+            network = build()
+    except RuntimeError:  # a few constructors compute with their tensors
+        with torch.random.fork_rng(devices=[]):
+            network = build()
+    layers: list[Any] = [(key, tensor.shape) for key, tensor in network.state_dict().items()]
+    for layer in network.modules():
+        settings = {key: value for key, value in vars(layer).items() if isinstance(value, int | float | str | tuple)}
+        layers.append((type(layer), settings))
+    return layers
+
+
+def _input_shape(card: dict[str, Any], arguments: dict[str, Any]) -> list[int]:
+    """Older versions of timm leave the original model's in the card."""
+    channels, *size = card["input_size"]
+    size = arguments.get("img_size") or size
+    return [arguments.get("in_chans") or channels, *([size, size] if isinstance(size, int) else size)]
 
 
 def _timm_settings(architecture: str, card: dict[str, Any]) -> dict[str, Any]:
@@ -77,4 +124,4 @@ def _timm_settings(architecture: str, card: dict[str, Any]) -> dict[str, Any]:
         values["resize"] = RESIZE_OF_CROP_MODE[card["crop_mode"]]
     if (card.get("crop_pct") or 1) < 1:
         values["crop_share"] = card["crop_pct"]
-    return known_settings(values | {"mean": card["mean"], "std": card["std"]})
+    return known_settings(values | {name: card[name] for name in ("mean", "std") if len(card[name]) in (1, channels)})

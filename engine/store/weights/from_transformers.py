@@ -1,6 +1,5 @@
 """Reads `hf:NAME`, and folders in transformers' layout. transformers itself is not needed."""
 
-import functools
 import json
 import logging
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from diptych.configs.errors import UserError
 from diptych.engine.store.weights import hub
 from diptych.engine.store.weights.base import Weights, check_version, known_settings
-from diptych.engine.store.weights.files import read_file
+from diptych.engine.store.weights.files import first_file, read_file
 from diptych.models.weights import layouts
 from diptych.models.weights.folding import State
 from diptych.models.weights.transformers_layout import CONVERTERS, Unsupported, convert_transformers
@@ -22,7 +21,7 @@ log = logging.getLogger("diptych")
 FOLDER_VERSION = 1  # of the notes that `export` leaves in config.json
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
-Find = Callable[[str], Path | None]  # from a file's name to its path, if the model has that file
+Find = Callable[..., Path | None]  # from names of files to the path of one that the model has
 
 
 def is_transformers_folder(folder: Path) -> bool:
@@ -34,11 +33,11 @@ def is_transformers_folder(folder: Path) -> bool:
 
 
 def download_transformers(name: str) -> Weights:
-    return _read(f"hf:{name}", functools.partial(hub.fetch, name))
+    return _read(f"hf:{name}", hub.Repository(name).find)
 
 
 def read_transformers_folder(folder: Path) -> Weights:
-    return _read(f"{folder} (transformers folder)", lambda name: folder / name if (folder / name).is_file() else None)
+    return _read(f"{folder} (transformers folder)", lambda *names: first_file(folder, names))
 
 
 def _read(origin: str, find: Find) -> Weights:
@@ -80,17 +79,17 @@ def _read_json(path: Path | None) -> dict[str, Any]:
 
 
 def _read_tensors(origin: str, find: Find) -> State:
-    for name in WEIGHT_FILES:
-        if path := find(name):
-            return layouts.find_tensors(read_file(path))
-        if index := _read_json(find(f"{name}.index.json")):
-            tensors: State = {}
-            for shard in sorted(set(index.get("weight_map", {}).values())):
-                if (path := find(shard)) is None:
-                    raise UserError(f"{origin} lacks {shard}, a part of its weights. Save or download it again.")
-                tensors |= layouts.find_tensors(read_file(path))
-            return tensors
-    raise UserError(f"{origin} has no weights: neither {' nor '.join(WEIGHT_FILES)}. Save or download it again.")
+    path = find(*(name + ending for name in WEIGHT_FILES for ending in ("", ".index.json")))
+    if path is None:
+        raise UserError(f"{origin} has no weights: neither {' nor '.join(WEIGHT_FILES)}. Save or download it again.")
+    if path.name in WEIGHT_FILES:
+        return layouts.find_tensors(read_file(path))
+    tensors: State = {}
+    for shard in sorted(set(_read_json(path).get("weight_map", {}).values())):
+        if (path := find(shard)) is None:
+            raise UserError(f"{origin} lacks {shard}, a part of its weights. Save or download it again.")
+        tensors |= layouts.find_tensors(read_file(path))
+    return tensors
 
 
 def _input_size(processor: dict[str, Any], config: dict[str, Any]) -> Any:

@@ -9,7 +9,7 @@ from diptych.engine.store.weights.base import Weights
 from diptych.engine.store.weights.files import RUN_FILES, read_file
 from diptych.engine.store.weights.from_checkpoint import read_foreign_checkpoint
 from diptych.engine.store.weights.from_run import read_own_checkpoint
-from diptych.engine.store.weights.from_timm import download_timm, read_timm_folder
+from diptych.engine.store.weights.from_timm import download_timm, is_timm_folder, read_timm_folder
 from diptych.engine.store.weights.from_transformers import (
     WEIGHT_FILES,
     download_transformers,
@@ -45,7 +45,7 @@ def _from_path(path: Path) -> Weights:
         return read_transformers_folder(path)
     if path.name in WEIGHT_FILES and is_transformers_folder(path.parent):
         return read_transformers_folder(path.parent)
-    if (path / "config.json").is_file() and (path / "model.safetensors").is_file():
+    if is_timm_folder(path):
         return read_timm_folder(path)
     if path.is_dir():
         found = next((path / name for name in RUN_FILES if (path / name).is_file()), None)

@@ -45,6 +45,11 @@ def seeing_whole_images(values: Mapping[str, Any], weights: Weights) -> dict[str
 
 def _check_architecture(settings: dict[str, Any], weights: Weights) -> None:
     model, stem, known = settings.get("model"), settings.get("stem"), weights.settings
+    if weights.heads_in_doubt and (model is None or "num_heads" not in parse_name(model).options):
+        raise UserError(
+            f"{weights.origin} may be MoCo v3's ViT-S, which has 12 attention heads where others have 6, and no shape "
+            f"tells which. Name it with --model {model or 'vit_small_patch16_224'},num_heads=12 or num_heads=6."
+        )
     if model is None:
         raise UserError(f"The shapes in {weights.origin} do not tell its architecture. Name it with --model.")
     if stem is None and describe(model).family == "mini":

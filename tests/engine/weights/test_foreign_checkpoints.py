@@ -75,7 +75,7 @@ def test_another_family_is_found_by_the_keys_of_its_model(tmp_path, caplog):
     assert difference(encoder(pictures()), take(pictures())) < 1e-5 and "under 'run.online.net'" in caplog.text
 
 
-def test_mocov3s_vit_small_gets_12_heads_and_dinos_6(tmp_path, caplog):
+def test_mocov3s_vit_small_gets_12_heads_and_dinos_6(tmp_path):
     moco = sharp_vit("vit_small_patch16_224", num_heads=12, img_size=32)
     dino = timm.create_model("vit_small_patch16_224", num_classes=0, depth=1, img_size=32).eval()
     dino.load_state_dict(state := moco.state_dict())
@@ -89,10 +89,12 @@ def test_mocov3s_vit_small_gets_12_heads_and_dinos_6(tmp_path, caplog):
     content = {"teacher": prefixed("backbone.", state), "args": argparse.Namespace(arch="vit_small"), "dino_loss": {}}
     assert difference(opened(saved(content, tmp_path / "dino.pth"))[0](pictures()), dino(pictures())) < 1e-5
 
-    assert "may be MoCo v3's" not in caplog.text
-    with pytest.raises(UserError, match="Name it with --model"):
-        opened(saved(prefixed("base_encoder.", state), tmp_path / "unsure.pth"))
-    assert "may be MoCo v3's" in caplog.text
+    unsure = saved(prefixed("base_encoder.", state), tmp_path / "unsure.pth")
+    for flags in ({}, {"model": "vit_small_patch16_224,depth=1"}):
+        with pytest.raises(UserError, match=r"may be MoCo v3's.*Name it with --model"):
+            opened(unsure, **flags)
+    encoder, _ = opened(unsure, model="vit_small_patch16_224,depth=1,num_heads=12", input_size=32)
+    assert difference(encoder(pictures()), moco(pictures())) < 1e-5
 
 
 def test_dinov2s_chunked_blocks_and_registers(tmp_path):

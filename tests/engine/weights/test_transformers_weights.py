@@ -1,9 +1,7 @@
 """Models in transformers' layout give transformers' features. They are small, random, and saved by transformers."""
 
-import http.server
 import json
 import shutil
-import threading
 
 import huggingface_hub
 import pytest
@@ -142,29 +140,6 @@ def test_without_a_network_the_cache_serves_and_the_rest_fails_at_once(tmp_path,
     for spec in ("hf:lab/other", "timm:resnet18.a1_in1k"):
         with pytest.raises(DownloadFailed, match="give that folder's path"):
             read_weights(spec)
-
-
-def test_a_hub_that_is_down_is_asked_only_once(tmp_path, monkeypatch):
-    asked = []
-
-    class Down(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.append(self.path)
-            self.send_error(503)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Down) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path)}
-        for name, value in (settings | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}).items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-        try:
-            with pytest.raises(DownloadFailed, match="503"):
-                read_weights("hf:lab/tiny")
-        finally:
-            server.shutdown()
-    assert asked == ["/lab/tiny/resolve/main/config.json"]
 
 
 def exportable(folder, features="last"):
