@@ -84,7 +84,7 @@ def _is_new(row: metrics.Row, tracked: TrackedRun) -> bool:
 
 def _figures(row: metrics.Row) -> dict[str, float]:
     group = "train" if metrics.is_training_row(row) else "eval"
-    names = [name for name in row if name not in ("step", "format_version") and row[name] is not None]
+    names = [name for name in row if name not in ("step", "format_version") and isinstance(row[name], int | float)]
     return {f"{group}/{name}": row[name] for name in names}
 
 

@@ -1,7 +1,9 @@
 """wandb and mlflow behind one small interface. Building one opens its run: the earlier one, or else a new one."""
 
 import os
+import re
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, Literal, Protocol
 from diptych.engine.store.run.tracked_runs import TrackedRun
 
 PROJECT = "diptych"  # unless the tracker's own environment variables name another
+LONGEST_MLFLOW_NAME = 200  # its keys have at most 250 characters
 
 Outcome = Literal["finished", "stopped", "failed"]  # of a launch; a stopped run is saved and can be resumed
 Points = list[tuple[int, dict[str, float]]]  # steps, each with its figures
@@ -27,16 +30,20 @@ class Wandb:
     def __init__(self, folder: Path, name: str, settings: dict[str, Any], earlier: TrackedRun) -> None:
         import wandb
 
-        self.run = wandb.init(
-            id=earlier.id,
-            resume="allow",
-            name=None if earlier.id or os.environ.get("WANDB_NAME") else name,
-            project=os.environ.get("WANDB_PROJECT") or PROJECT,
-            dir=os.environ.get("WANDB_DIR") or str(folder),
-            config=settings,
-            allow_val_change=True,  # some flags may change when a run resumes
-            settings=wandb.Settings(console="off"),
-        )
+        options: dict[str, Any] = {
+            "project": os.environ.get("WANDB_PROJECT") or PROJECT,
+            "dir": os.environ.get("WANDB_DIR") or str(folder),
+            "config": settings,
+            "allow_val_change": True,  # some flags may change when a run resumes
+            "settings": wandb.Settings(console="off"),
+        }
+        if earlier.id:
+            try:
+                self.run = wandb.init(id=earlier.id, resume="must", **options)
+            except wandb.errors.UsageError:  # it was deleted, or is in another project
+                earlier = TrackedRun()  # the new run lacks every row
+        if not earlier.id:
+            self.run = wandb.init(name=os.environ.get("WANDB_NAME") or name, resume="allow", **options)
         # wandb's own step counts the calls of `log`, and one training step can have a training row and a score.
         self.run.define_metric("step", hidden=True)
         self.run.define_metric("*", step_metric="step")
@@ -87,19 +94,35 @@ class Mlflow:
         if chosen := os.environ.get("MLFLOW_EXPERIMENT_ID"):  # as `mlflow.set_experiment` leaves it
             return chosen
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or PROJECT
-        experiment = self.client.get_experiment_by_name(name)
-        return experiment.experiment_id if experiment else self.client.create_experiment(name)
+        candidate, number = name, 1
+        while experiment := self.client.get_experiment_by_name(candidate):
+            if experiment.lifecycle_stage == "active":
+                return experiment.experiment_id
+            number += 1  # a deleted experiment takes no runs, and keeps its name
+            candidate = f"{name}-{number}"
+        return self.client.create_experiment(candidate)
 
     def log(self, points: Points) -> None:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        batch = [Metric(key, value, now, step) for step, figures in points for key, value in figures.items()]
+        batch = [
+            Metric(_mlflow_key(key), value, now, step) for step, figures in points for key, value in figures.items()
+        ]
         self.client.log_batch(self.run_id, metrics=batch, synchronous=True)
 
     def finish(self, outcome: Outcome) -> None:
         status = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[outcome]
         self.client.set_terminated(self.run_id, status)
+
+
+def _mlflow_key(key: str) -> str:
+    """A figure may be named after a class, and mlflow refuses a whole batch for one name with other characters."""
+    group, _, name = key.partition("/")
+    allowed = re.sub(r"[^\w.\- ]|[. ]$", "_", name)[:LONGEST_MLFLOW_NAME]
+    if allowed == name:
+        return key
+    return f"{group}/{allowed}_{zlib.crc32(name.encode(errors='replace')):08x}"  # which keeps A+ and A* apart
 
 
 SERVICES: dict[str, Callable[[Path, str, dict[str, Any], TrackedRun], Service]] = {"wandb": Wandb, "mlflow": Mlflow}

@@ -1,11 +1,13 @@
 """--tracker, against wandb in its offline mode and mlflow with a local database."""
 
+import http.server
 import json
 import os
 import signal
 import sqlite3
 import struct
 import sys
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +17,7 @@ import pytest
 import diptych
 from conftest import TINY, Launch, checkpoint, losses, rows, run_main
 from diptych.engine.store.run import tracked_runs
-from diptych.engine.tracking import tracker
+from diptych.engine.tracking import services, tracker
 
 SMALL = {"model": "ws_mini4", "input_size": 16, "bs": 8, "bn_group_size": 2, "log_every": 1, "dataloader_workers": 0}
 
@@ -183,3 +185,65 @@ def test_a_folder_that_starts_anew_forgets_its_tracked_run(images, tmp_path):
     tracked_runs.write(folder, "wandb", tracked_runs.TrackedRun("earlier", training_step=7))
     diptych.pretrain(exp_dir=folder, data_path=images, stop_after_steps=0, **SMALL)
     assert tracked_runs.read(folder, "wandb") == tracked_runs.TrackedRun()
+
+
+def track_into_a_deleted_experiment(folder):
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    client.delete_experiment(client.create_experiment("diptych"))
+    names = ["eval/iou_A+", "eval/iou_A*", "eval/iou_a/../b", "eval/iou_" + "x" * 300, "eval/iou_Straße 1"]
+    for _ in range(2):
+        service = services.Mlflow(folder, "run", {}, tracked_runs.TrackedRun())
+    service.log([(1, {name: float(number) for number, name in enumerate(names)})])
+    run = client.get_run(service.run_id)
+    assert client.get_experiment(run.info.experiment_id).name == "diptych-2"
+    assert sorted(run.data.metrics.values()) == [0, 1, 2, 3, 4] and names[-1] in run.data.metrics
+
+
+def test_mlflow_tracks_after_its_experiment_was_deleted_and_takes_any_class_name(tmp_path):
+    result = Launch(track_into_a_deleted_experiment, (tmp_path,)).wait()
+    assert result.code == 0, result.output
+
+
+class EmptyWandbServer(http.server.BaseHTTPRequestHandler):
+    """It knows no earlier run, as when that was deleted or is in another project."""
+
+    def do_POST(self):
+        request = self.rfile.read(int(self.headers["Content-Length"]))
+        name = json.loads(request).get("variables", {}).get("name") if b"upsertBucket" in request else None
+        project = {"id": "1", "name": "diptych", "entity": {"id": "1", "name": "me"}}
+        data = {
+            "viewer": {"id": "1", "entity": "me", "username": "me", "flags": "{}", "teams": {"edges": []}},
+            "model": project | {"bucket": None},
+            "createRunFiles": {"runID": "1", "uploadHeaders": [], "files": []},
+            "upsertBucket": {"bucket": {"id": "1", "name": name, "project": project}, "inserted": True},
+        }
+        answer = json.dumps({"data": data}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(answer)))
+        self.end_headers()
+        self.wfile.write(answer)
+
+    def log_message(self, *args):
+        pass
+
+
+def resume_a_lost_wandb_run(folder):
+    import wandb
+
+    service = services.Wandb(folder, "run", {}, tracked_runs.TrackedRun("lost", training_step=7, score_step=5))
+    service.finish("finished")
+    wandb.teardown()
+    assert service.tracked.id != "lost" and service.tracked == tracked_runs.TrackedRun(service.run.id)
+
+
+def test_a_wandb_run_that_is_gone_is_replaced_by_one_that_gets_every_row(tmp_path, monkeypatch):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), EmptyWandbServer) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        result = Launch(resume_a_lost_wandb_run, (tmp_path,)).wait()
+        server.shutdown()
+    assert result.code == 0, result.output
