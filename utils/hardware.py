@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import inspect
 import math
 import os
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diptych import dist
@@ -133,6 +136,32 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
 def compute_dtype(precision: str) -> torch.dtype:
     """What convolutions and matrix products work in."""
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, weight_dtype(precision))
+
+
+def memory_format(network: nn.Module, device: torch.device) -> torch.memory_format:
+    """Channels-last, which is faster, wherever torch computes it correctly.
+
+    Give it to the network and to its input: a convolution answers in channels-last if either of them has it.
+    """
+    if device.type == "mps":  # pooling and convolutions abort or are wrong (pytorch/pytorch#175190 and others)
+        return torch.contiguous_format
+    has_wrong_gradients = device.type == "cuda" and torch.__version__ < "2.14"  # pytorch/pytorch#188344
+    if has_wrong_gradients and any(map(_may_average_with_padding, network.modules())):
+        return torch.contiguous_format
+    return torch.channels_last
+
+
+def _may_average_with_padding(layer: nn.Module) -> bool:
+    if isinstance(layer, nn.AvgPool2d):
+        return layer.padding not in (0, (0, 0))
+    return _calls_avg_pool2d(type(layer))
+
+
+@functools.cache
+def _calls_avg_pool2d(layer_class: type) -> bool:
+    """Inception has no layer for its pooling, and calls the function."""
+    methods = inspect.getmembers(layer_class, inspect.isfunction)
+    return any("avg_pool2d" in method.__code__.co_names for _, method in methods)
 
 
 def float64_device() -> torch.device:

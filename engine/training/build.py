@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from diptych import dist
@@ -58,7 +57,8 @@ def build_method(settings: Settings, task: Task, encoder: nn.Module, classes: li
     method = task.build_model(encoder, settings, classes)
     group_batch_norms(method, None if settings.layers.sbn else settings.layers.bn_group_size)
     dtype = hardware.weight_dtype(settings.compute.precision)
-    return method.to(dist.get_device(), dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    device = dist.get_device()
+    return method.to(device, dtype, memory_format=hardware.memory_format(method, device))  # type: ignore[call-overload]
 
 
 def build_schedule(settings: ScheduleSettings, images: int) -> Schedule:

@@ -36,6 +36,7 @@ class Stepper:
         self.accum_steps = compute.accum_steps
         self.precision = compute.precision
         self.device = dist.get_device()
+        self.memory_format = hardware.memory_format(method, self.device)
         if compute.compile:
             method.compile()
         self.parallel_method = dist.data_parallel(method)  # DDP around it, or with one rank the method itself
@@ -43,8 +44,9 @@ class Stepper:
         self.optimizer = make_optimizer(optimizer.opt, groups, beta2=optimizer.ada or 0.999)
         self.parameters = [parameter for group in groups for parameter in group["params"]]
         self.statistics = RunningStatistics(method)
-        # A CPU is faster a convolution at a time, and a compiler fuses the kernels itself.
-        one_at_a_time = self.device.type == "cpu" or compute.compile or compute.grad_checkpoint
+        # A CPU is faster a convolution at a time, and a compiler fuses the kernels itself. Standardizing them
+        # together gives channels-last weights, which Apple's GPU must not get.
+        one_at_a_time = self.device.type in ("cpu", "mps") or compute.compile or compute.grad_checkpoint
         self.joint_convolutions = [] if one_at_a_time else standardizing_convolutions(method)
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
 
@@ -69,11 +71,11 @@ class Stepper:
         # Update, if everything is finite. A skipped step changes nothing, which is why the running statistics move
         # here and not in the forward pass.
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None], foreach=True)
+        norm = nn.utils.get_total_norm([p.grad for p in self.parameters if p.grad is not None])
         forward_is_finite = averages.isfinite().all()
         ok = forward_is_finite & norm.isfinite()
         if self.clip > 0:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm, foreach=True)
+            nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
         step_if(self.optimizer, ok)
         self.optimizer.zero_grad()
         self.statistics.update_running_stats(mean_statistics, ok)
@@ -88,6 +90,7 @@ class Stepper:
 
     def prepare(self, step: int, views: list[Tensor], labels: Tensor) -> Inputs:
         self._reseed(step, self.accum_steps)  # the parts are numbered below this, so no part draws the same numbers
+        views = [view.contiguous(memory_format=self.memory_format) for view in views]
         return self.method.prepare(views, labels, np.random.default_rng([self.seed, PREPARE_STREAM, step]))
 
     def _backward(self, step: int, parts: list[list[Tensor]], inputs: Inputs) -> Metrics:

@@ -13,6 +13,7 @@ from diptych.models.backbones.options import timm_arguments
 from diptych.models.backbones.small_nets import MiniResNet, QuickNet
 from diptych.models.backbones.vit import FixedGridViT, adjust_vit
 from diptych.models.layers.convolutions import Conv2d, StemPool
+from diptych.models.layers.pooling import AdaptiveAvgPool2d
 
 
 def build_network(
@@ -38,6 +39,8 @@ def build_network(
     for path, layer in list(network.named_modules()):
         if type(layer) is nn.Conv2d and (name.is_own or Conv2d.is_fragile(layer)):
             network.set_submodule(path, Conv2d.adopt(layer, standardize=name.standardized))
+        elif type(layer) is nn.AdaptiveAvgPool2d and layer.output_size not in (1, (1, 1)):
+            network.set_submodule(path, AdaptiveAvgPool2d(layer.output_size))
     return network
 
 

@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from diptych.models.layers.pooling import adaptive_average
+
 
 class RawPixels(nn.Module):
     """An encoder that has learned nothing: the normalised image itself, averaged down to at most `side` pixels."""
@@ -12,4 +14,4 @@ class RawPixels(nn.Module):
 
     def forward(self, images_bchw: Tensor) -> Tensor:
         height, width = (min(self.side, extent) for extent in images_bchw.shape[2:])
-        return nn.functional.adaptive_avg_pool2d(images_bchw, (height, width)).flatten(1)
+        return adaptive_average(images_bchw, (height, width)).flatten(1)

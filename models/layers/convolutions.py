@@ -152,7 +152,8 @@ class Conv2d(nn.Conv2d):
         weight = self.effective_weight() if is_ready else self.weight
         taps_pohwi = _taps(weight.permute(0, 2, 3, 1), windows, self.standardize and not is_ready)
         y = F.linear(x_bchw.permute(0, 2, 3, 1).flatten(1), taps_pohwi.flatten(2).flatten(0, 1))
-        return y.view(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+        y_bchw = y.view(batch, len(rows), len(columns), self.out_channels).permute(0, 3, 1, 2)
+        return y_bchw.contiguous() if y_bchw.is_mps else y_bchw
 
 
 class _MaxPool(torch.autograd.Function):

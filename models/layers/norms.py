@@ -52,6 +52,8 @@ class GroupedBatchNorm(_BatchNorm):
             # the first two.
             statistics_3gc = self.seen.new_ones(3, groups, self.num_features)
             y = self._choose_way(x, groups)(x, statistics_3gc[0], statistics_3gc[1])
+            if x.ndim == 4 and not torch.compiler.is_compiling() and x.is_contiguous():
+                y = y.contiguous()  # some ways give channels-last, which `hardware.memory_format` may have ruled out
             self.seen += statistics_3gc.sum(1) if groups > 1 else statistics_3gc[:, 0]
         return y if self.act is None or self.drop is None else self.act(self.drop(y))
 

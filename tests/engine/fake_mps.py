@@ -1,12 +1,13 @@
 """A stand-in for Apple's GPU that computes real values, so that whole commands can run on it.
 
 Tensors stay on the CPU. Those that were sent to "mps" have their memory marked, say that they are there, and meet a
-GPU's refusals: float64, NumPy, and tensors that were left on the CPU. No kernel of Apple's runs, and backward passes
-are not watched.
+GPU's refusals: float64, NumPy, tensors that were left on the CPU, `foreach=True`, and pooling to sizes that do not
+divide. No kernel of Apple's runs, and backward passes are not watched.
 """
 
 import os
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -48,6 +49,8 @@ class FakeMps(TorchFunctionMode):
             return answers[attribute] if attribute in answers else mark(function(*args))
         if name in ("numpy", "__array__") and any_on_mps:
             raise TypeError("NumPy cannot read a tensor on mps")
+        if name == "adaptive_avg_pool2d" and any_on_mps and np.mod(args[0].shape[-2:], args[1]).any():
+            raise RuntimeError("adaptive pooling on mps needs sizes that divide")
         if name == "_parse_to" and any_on_mps:  # a module's `to`, given a tensor
             return (MPS, *function(*args, **kwargs)[1:])
         if name in ("_parse_to", "device"):
@@ -77,4 +80,6 @@ def use_it():
     os.environ["DIPTYCH_DEVICE"] = "mps"
     torch.backends.mps.is_available = lambda: True
     torch.mps.manual_seed = torch.mps.set_rng_state = torch.mps.get_rng_state = lambda *args: None
+    clip_grad = torch.nn.utils.clip_grad
+    clip_grad._has_foreach_support = clip_grad._device_has_foreach_support = lambda *args: False
     FakeMps().__enter__()

@@ -1,6 +1,7 @@
 """Whole commands on a stand-in for Apple's GPU. They also take most of the paths that CUDA takes."""
 
 import os
+from unittest import mock
 
 import fake_mps
 import numpy as np
@@ -8,6 +9,9 @@ import pytest
 import torch
 
 from conftest import TINY, TINY_VIT, losses, make_masked, method_flags, refused, run_main
+from diptych.engine.training.step import Stepper
+from diptych.models.backbones.encoders import skeleton
+from diptych.models.backbones.raw_pixels import RawPixels
 from diptych.models.methods import METHODS
 from diptych.utils import hardware
 
@@ -84,3 +88,46 @@ def test_the_stand_in_refuses_what_a_gpu_would(fault):
         fault(x.cpu())
         with pytest.raises((TypeError, RuntimeError), match="mps"):
             fault(x)
+
+
+def test_pooling_works_at_sizes_that_do_not_divide():
+    images = torch.randn(2, 3, 100, 100)
+    for network in (RawPixels(), skeleton("torchvision:alexnet", input_size=(100, 100)).avgpool):
+        expected = network(images)
+        with fake_mps.FakeMps():
+            pooled = network(images.to("mps"))
+            assert pooled.is_mps and torch.equal(pooled.cpu(), expected)
+
+
+def refusing_channels_last():
+    convolve = torch.nn.functional.conv2d
+
+    def checked(images, weight, *args, **options):
+        assert images.is_contiguous() and weight.is_contiguous()
+        return convolve(images, weight, *args, **options)
+
+    def train_step(*args, step=Stepper.train_step):
+        with mock.patch("torch.nn.functional.conv2d", checked):
+            return step(*args)
+
+    fake_mps.use_it()
+    Stepper.train_step = train_step
+
+
+@pytest.mark.parametrize("method", ["moco", "spark"])
+def test_a_step_gives_no_convolution_channels_last(method, images, tmp_path):
+    flags = (
+        "--method",
+        method,
+        "--input_size",
+        32,
+        "--data_path",
+        images,
+        "--max_steps",
+        1,
+        "--clip",
+        1,
+        "--exp_dir",
+        tmp_path,
+    )
+    run_main(*TINY, *flags, before=refusing_channels_last)

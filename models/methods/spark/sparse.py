@@ -39,7 +39,7 @@ class Cells:
         batch, channels, _, width = map_bchw.shape
         side = width // self.grid[1]
         lines = map_bchw.permute(0, 2, 3, 1).reshape(-1, side * channels).index_select(0, self.lines[side])
-        return lines.view(batch, -1, side, channels).permute(0, 3, 1, 2)
+        return _channels_first(lines.view(batch, -1, side, channels))
 
     def lay_out(self, stack_bcls: Tensor, fill: Tensor | float = 0.0) -> Tensor:
         """The inverse of `stack`. All other cells hold `fill`: a number, or one for each channel."""
@@ -51,7 +51,13 @@ class Cells:
         else:
             lines = stack_bcls.new_full((count, side * channels), fill)
         lines.index_copy_(0, self.lines[side], stack_bcls.permute(0, 2, 3, 1).reshape(-1, side * channels))
-        return lines.view(batch, rows * side, columns * side, channels).permute(0, 3, 1, 2)
+        return _channels_first(lines.view(batch, rows * side, columns * side, channels))
+
+
+def _channels_first(map_bhwc: Tensor) -> Tensor:
+    """Channels-last in memory, except on Apple's GPU; see `hardware.memory_format`."""
+    map_bchw = map_bhwc.permute(0, 3, 1, 2)
+    return map_bchw.contiguous() if map_bchw.is_mps else map_bchw
 
 
 class SparseEncoder(nn.Module):
