@@ -103,7 +103,7 @@ def refusing_channels_last():
     convolve = torch.nn.functional.conv2d
 
     def checked(images, weight, *args, **options):
-        assert images.is_contiguous() and weight.is_contiguous()
+        assert weight.is_contiguous() and (images.is_contiguous() or images.stride(1) > images.stride(3))
         return convolve(images, weight, *args, **options)
 
     def train_step(*args, step=Stepper.train_step):
