@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
 from diptych import dist
@@ -54,7 +53,8 @@ def build_method(settings: Settings, task: Task, encoder: nn.Module) -> Method:
     method = task.build_model(encoder, settings)
     group_batch_norms(method, None if settings.layers.sbn else settings.layers.bn_group_size)
     dtype = hardware.weight_dtype(settings.compute.precision)
-    return method.to(dist.get_device(), dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    device = dist.get_device()
+    return method.to(device, dtype, memory_format=hardware.memory_format(method, device))  # type: ignore[call-overload]
 
 
 def build_schedule(settings: ScheduleSettings, images: int) -> Schedule:

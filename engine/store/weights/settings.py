@@ -25,6 +25,8 @@ def apply_settings(values: Mapping[str, Any], weights: Weights) -> dict[str, Any
         known |= {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     if given.get("channels") not in (None, known.get("channels")):  # statistics of other channels say nothing of these
         known = {name: value for name, value in known.items() if name not in ("mean", "std")}
+        if len(known.get("pixel_range", ())) > 2:  # one for each of those channels
+            del known["pixel_range"]
     settings = known | given
 
     _check_architecture(settings, weights)
@@ -43,6 +45,11 @@ def seeing_whole_images(values: Mapping[str, Any], weights: Weights) -> dict[str
 
 def _check_architecture(settings: dict[str, Any], weights: Weights) -> None:
     model, stem, known = settings.get("model"), settings.get("stem"), weights.settings
+    if weights.heads_in_doubt and (model is None or "num_heads" not in parse_name(model).options):
+        raise UserError(
+            f"{weights.origin} may be MoCo v3's ViT-S, which has 12 attention heads where others have 6, and no shape "
+            f"tells which. Name it with --model {model or 'vit_small_patch16_224'},num_heads=12 or num_heads=6."
+        )
     if model is None:
         raise UserError(f"The shapes in {weights.origin} do not tell its architecture. Name it with --model.")
     if stem is None and describe(model).family == "mini":
