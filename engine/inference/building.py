@@ -161,7 +161,7 @@ def standalone(flags: Values, weights: Weights, source: Source | None) -> Weight
 
 
 def prepare_for_inference(network: nn.Module, device: torch.device) -> nn.Module:
-    return _with_fixed_weights(network).to(device, memory_format=torch.channels_last)
+    return _with_fixed_weights(network).to(device, memory_format=hardware.memory_format(network, device))
 
 
 def _with_fixed_weights(network: nn.Module) -> Any:
