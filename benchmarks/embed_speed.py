@@ -22,6 +22,7 @@ from diptych import dist, embed
 from diptych.data.loader import Batch
 from diptych.data.sources.source import Source
 from diptych.engine.inference.predictor import Predictor
+from diptych.engine.store.feature_cache import FeatureCache
 from diptych.models.backbones.encoders import get_encoder
 from diptych.utils import hardware
 
@@ -46,6 +47,7 @@ def main() -> None:
             bare_seconds.append(time.perf_counter() - started)
 
     Predictor.batches = taking_turns
+    FeatureCache.get = lambda cache, key: None  # or each copy of a photograph would cost nothing
     with tempfile.TemporaryDirectory() as folder:
         torch.save(encoder.state_dict(), f"{folder}/weights.pth")
         encoder.to(dist.get_device(), memory_format=torch.channels_last)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import measure
 
-from diptych import main
+from diptych.__main__ import main
 
 DATA = ["--data_path", str(files("elpv_dataset") / "data/labels.csv"), "--label_column", "2"]
 PUBLIC = "timm:resnet18.a1_in1k"
@@ -26,7 +26,7 @@ PRETRAINING = {
 
 
 def call(*words: object) -> None:
-    if main.main([*map(str, words), *DATA]):
+    if main([*map(str, words), *DATA]):
         raise SystemExit(1)
 
 

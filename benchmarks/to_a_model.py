@@ -68,7 +68,9 @@ def onnx_against_predict(data: Path, folder: Path, weights: dict[str, Any]) -> l
     for number, path in enumerate(rng.permutation(sorted(data.glob("val/*/*")))[:ONNX_IMAGES]):
         image = Image.open(path).convert("RGB" if number % 3 else "L").resize(rng.integers(32, 400, 2).tolist())
         image.save(folder / "mixed" / f"{number}.{'png' if number % 2 else 'jpg'}")
-    classifier = diptych.linear(data_path=data, labels_per_class=30, out=folder / "classifier.pth", **weights).path
+    classifier = diptych.linear(
+        data_path=data, labels_per_class=30, out=folder / "classifier.pth", overwrite=True, **weights
+    ).path
     ours = diptych.predict(data_path=folder / "mixed", init_weight=classifier, probabilities=True)
     exported = diptych.export(init_weight=classifier, format="onnx", out=folder / "m.onnx", with_preprocessing=True)
     printed: dict[str, Any] = {}

@@ -96,3 +96,13 @@ def test_exp_dir_and_out_need_not_be_utf_8(images, tmp_path):
     assert [row["command"] for row in rows(run, "command")] == ["embed", "knn"]
     to_timm = ("export", "--format", "timm", "--init_weight", "random", "--model", "resnet10t", "--input_size", 32)
     assert "caf\\xe9/timm is not UTF-8" in refused(*to_timm, "--out", odd / "timm")
+
+
+@pytest.mark.parametrize(
+    ("command", "flag", "users"),
+    [("predict", "base_lr", "pretrain, finetune and segment"), ("embed", "count", "select"), ("pack", "knn_k", "knn")],
+)
+def test_a_flag_that_a_command_does_not_use_is_refused_with_those_that_do(command, flag, users, images, tmp_path):
+    weights = ("--init_weight", "random") * (command != "pack")
+    output = refused(command, "--data_path", images, *weights, "--out", tmp_path / "out", f"--{flag}", 1)
+    assert f"--{flag}" in output and users in output and not list(tmp_path.iterdir())

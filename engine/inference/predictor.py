@@ -164,7 +164,8 @@ class Predictor:
         return metrics
 
     def normalized(self, images_bhwc: Tensor) -> Tensor:
-        return normalize(dist.send_to(images_bhwc, self.device), self.inputs.mean, self.inputs.std, self.dtype)
+        images_bchw = normalize(dist.send_to(images_bhwc, self.device), self.inputs.mean, self.inputs.std, self.dtype)
+        return images_bchw.contiguous() if self.device.type == "mps" else images_bchw  # see hardware.memory_format
 
 
 class _CachedForward:
