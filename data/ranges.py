@@ -5,7 +5,7 @@ values, a fill that no tag declares, and hot or dead pixels.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cv2
 import numpy as np
@@ -14,6 +14,8 @@ FILL_VALUE = 1e30  # floats beyond this stand for "no data"
 CLIPPED_PERCENT = 0.01  # at each end, unless objects lie there
 FAR = 0.25  # of the range: an object or a fill lies at least this far outside it
 LONE_PIXEL_RATIO = 3  # a hot pixel exceeds its neighbours by this many times as much as they differ
+LEAST_POINTS = 4  # lone bright pixels that differ in place and value are objects, if there are this many
+KEPT_POINTS = 16  # the brightest lone pixels of each part of an image
 KEPT_EXTREMES = 3  # different values at each end, since the outermost may turn out to be fills
 USUAL_FILLS = np.array([-32768, -32767, -9999, -999, 9999, 32767, 65535, 99999, 2**31 - 1, 2**32 - 1, 1e20], np.float32)
 USUAL_FILL_GAP = 0.02  # of the range; for those values this is far enough
@@ -32,18 +34,23 @@ class ValueSample:
     values_cn: np.ndarray  # evenly spread
     extremes_cn: np.ndarray  # the lowest and highest of all its pixels but the lone ones
     limits_c2: np.ndarray  # the lowest and highest of all
+    points_n3: np.ndarray  # the band, place and value of lone pixels
 
 
 def sample_values(image_hwc: np.ndarray, row_step: int, column_step: int) -> ValueSample:
     _, width, bands = image_hwc.shape
     rows_at_once = row_step * -(-max(16, VALUES_AT_ONCE // (width * bands)) // row_step)
-    values, extremes, limits = [], [], []
+    values, extremes, limits, points = [], [], [], []
     for top in range(0, len(image_hwc), rows_at_once):
         rows_chw = np.array(image_hwc[top : top + rows_at_once].transpose(2, 0, 1), np.float32, order="C")
         if image_hwc.dtype.kind == "f":
             rows_chw[np.abs(rows_chw) >= FILL_VALUE] = np.nan
         limits += [end.reduce(rows_chw, axis=(1, 2)) for end in (np.fmin, np.fmax)]
-        rows_chw[_lone_pixels(rows_chw)] = np.nan
+        lone_n = np.flatnonzero(_lone_pixels(rows_chw))
+        kept_n = lone_n[np.argsort(rows_chw.flat[lone_n])[-KEPT_POINTS * bands :]]
+        bands_n, places_n = np.divmod(kept_n, rows_chw[0].size)
+        points.append(np.column_stack([bands_n, top * width + places_n, rows_chw.flat[kept_n]]))
+        rows_chw.flat[lone_n] = np.nan
         values.append(rows_chw[:, ::row_step, ::column_step].reshape(bands, -1).copy())
         rows_cn = rows_chw.reshape(bands, -1)
         for _ in range(KEPT_EXTREMES):
@@ -51,7 +58,7 @@ def sample_values(image_hwc: np.ndarray, row_step: int, column_step: int) -> Val
             extremes += [lowest_c, highest_c]
             rows_cn[(rows_cn == lowest_c[:, None]) | (rows_cn == highest_c[:, None])] = np.nan
     limits_c2 = np.stack([np.fmin.reduce(limits), np.fmax.reduce(limits)], axis=1)
-    return ValueSample(np.concatenate(values, axis=1), np.stack(extremes, axis=1), limits_c2)
+    return ValueSample(np.concatenate(values, axis=1), np.stack(extremes, axis=1), limits_c2, np.concatenate(points))
 
 
 def find_range(samples: Sequence[ValueSample], channels: int) -> tuple[float, ...]:
@@ -70,7 +77,8 @@ def find_range(samples: Sequence[ValueSample], channels: int) -> tuple[float, ..
 
 def find_own_range(image_hwc: np.ndarray) -> Range:
     """One for all bands: in a single image, what tells the bands apart is its colour."""
-    return _common_range([sample_values(image_hwc, 1 + len(image_hwc) // 256, 1)])
+    sample = sample_values(image_hwc, 1 + len(image_hwc) // 256, 1)
+    return _common_range([replace(sample, points_n3=np.zeros((0, 3)))])  # one image cannot tell them from hot pixels
 
 
 def _lone_pixels(rows_chw: np.ndarray) -> np.ndarray:
@@ -85,7 +93,9 @@ def _lone_pixels(rows_chw: np.ndarray) -> np.ndarray:
 
 def _band(sample: ValueSample, channel: int) -> ValueSample:
     band = channel if len(sample.values_cn) > 1 else 0  # a grey image fills every channel
-    return ValueSample(sample.values_cn[band, None], sample.extremes_cn[band, None], sample.limits_c2[band, None])
+    points_n3 = sample.points_n3[sample.points_n3[:, 0] == band]
+    values_1n, extremes_1n = sample.values_cn[band, None], sample.extremes_cn[band, None]
+    return ValueSample(values_1n, extremes_1n, sample.limits_c2[band, None], points_n3)
 
 
 def _common_range(samples: Sequence[ValueSample]) -> Range:
@@ -109,7 +119,21 @@ def _range_of(samples: Sequence[ValueSample]) -> Range | None:
         return darkest, brightest
     low, high = np.percentile(values, [CLIPPED_PERCENT, 100 - CLIPPED_PERCENT], method="nearest").tolist()
     reach = FAR * (high - low)
+    brightest = max(brightest, _brightest_point(samples, above=brightest + reach))
     return darkest if darkest < low - reach else low, brightest if brightest > high + reach else high
+
+
+def _brightest_point(samples: Sequence[ValueSample], above: float) -> float:
+    """Of objects as small as a pixel. A sensor's hot pixels are few, or return at one place, or have one value."""
+    _, places, values = np.concatenate([sample.points_n3 for sample in samples]).T
+    is_bright = (values > above) & ~np.isin(values, USUAL_FILLS)
+    places, values = places[is_bright], values[is_bright]
+    _, place_numbers, counts = np.unique(places, return_inverse=True, return_counts=True)
+    levels = np.unique(values[counts[place_numbers] == 1])
+    if len(levels) < LEAST_POINTS:
+        return -np.inf
+    has_hot_pixel_too = levels[-1] - above > LONE_PIXEL_RATIO * (levels[-2] - above)
+    return float(levels[-2 if has_hot_pixel_too else -1])
 
 
 def _without_fills(levels: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -168,3 +168,11 @@ def test_a_range_is_one_pair_or_one_for_each_channel():
     for wrong in ("0 10 20", "0 10 20 20", "5"):
         with pytest.raises(UserError, match="low then high"):
             convert("pixel_range", wrong)
+
+
+def test_stars_of_one_pixel_are_told_from_hot_pixels_by_moving(tmp_path):
+    images = np.random.default_rng(0).normal(100, 10, (12, 64, 64)).astype(np.uint16)
+    for number in range(6):
+        images[number % 3, 5 + 7 * number, 9] = 2000 + 500 * number
+    images[7, 3, 3], images[:, 50, 50], images[:, 20, 30] = 60000, 30000 + np.arange(12), 9000 + np.arange(12)
+    assert measured(images, tmp_path)[0].value_range[1] == 4500
