@@ -146,7 +146,7 @@ def _without_fills(levels: np.ndarray, values: np.ndarray) -> np.ndarray:
 
     def may_be_high_fill(level: float) -> bool:
         """A bright object may have one exact value too."""
-        return level in USUAL_FILLS or np.count_nonzero(values == level) >= FILL_SHARE * values.size
+        return level in USUAL_FILLS or bool(np.count_nonzero(values == level) >= FILL_SHARE * values.size)
 
     # Files from several tools have several fills, and one may hide how far another lies. So most are tried first.
     counts = [(low, high) for low in range(KEPT_EXTREMES) for high in range(KEPT_EXTREMES)]

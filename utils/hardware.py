@@ -154,7 +154,8 @@ def memory_format(network: nn.Module, device: torch.device) -> torch.memory_form
 def _may_average_with_padding(layer: nn.Module) -> bool:
     if isinstance(layer, nn.AvgPool2d):
         return layer.padding not in (0, (0, 0))
-    return _calls_avg_pool2d(type(layer))
+    layer_class: type = type(layer)
+    return _calls_avg_pool2d(layer_class)
 
 
 @functools.cache

@@ -140,7 +140,7 @@ def test_a_run_from_before_a_setting_resumes_with_a_command_that_has_gained_it(t
 def test_frozen_statistics_stay_those_of_the_starting_weights_while_the_backbone_learns(method, run):
     start = run("start", "--freeze_bn")
     assert "random weights bring no statistics" in run.output
-    flags = ("--method", method, "--init_weight", start, "--freeze_bn")
+    flags = ("--method", method, "--init_weight", start, "--freeze_bn", "--train_blocks", 0)
     run("parts", *flags, "--stop_after_steps", 3, ranks=2)
     assert_same_run(run("whole", *flags, ranks=2), folder := run("parts", *flags, ranks=2))
     before = {key.removeprefix("encoder."): value for key, value in checkpoint(start)["module"].items()}
