@@ -89,7 +89,8 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
         source = task.open_splits(data_settings(flags), asked.or_default("seed")).train
         settings = resolve_settings(flags, task, weights, source, started)
         weights = single_network(weights, "training takes one")
-    dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
+    if "tracker" in asked:  # a resumed run goes on without its stored one, on a node that lacks the library
+        dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
     image_count = len(source)
     log_pixels(pixel_format(settings.inputs))
     loader = build.build_loader(settings, task, source, checkpoint.step if checkpoint else 0)
@@ -146,6 +147,6 @@ def _needs_nothing(checkpoint: Checkpoint, asked: UserFlags, settings: Settings,
         return False
     log.info(
         f"The run in {folder.path} is finished: {checkpoint.performance_desc}. Nothing was changed. "
-        f"To train it further, use a new --exp_dir with --init_weight {folder.path}"
+        f"To adapt it to other images, use a new --exp_dir with --init_weight {folder.path}"
     )
     return True

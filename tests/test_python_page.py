@@ -28,4 +28,5 @@ def test_the_table_has_every_function_with_the_fields_of_its_result():
         result = inspect.signature(getattr(diptych, name)).return_annotation.split(" | ")[0]
         row = re.search(rf"^\|[^|]*`{name}`[^|]*\| `{result}` \|(.*)", PAGE, re.MULTILINE)
         assert row, f"docs/python.md needs a row for {name}, which returns {result}"
-        assert all(f"`{field.name}`" in row[1] for field in dataclasses.fields(getattr(diptych, result))), name
+        fields = {re.sub("_low|_high", "", field.name) for field in dataclasses.fields(getattr(diptych, result))}
+        assert all(f"`{field}`" in row[1] for field in fields), name

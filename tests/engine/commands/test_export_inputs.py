@@ -17,7 +17,9 @@ def usage_of(weights, target, out, **flags):
     return names
 
 
-def test_onnx_reads_sixteen_bit_files_by_the_stored_range_and_an_eight_bit_model_refuses_them(images, teacher, tmp_path):
+def test_onnx_reads_sixteen_bit_files_by_the_stored_range_and_an_eight_bit_model_refuses_them(
+    images, teacher, tmp_path
+):
     for path in make_images(tmp_path / "deep").glob("*/*.png"):
         Image.fromarray(np.array(Image.open(path).convert("L"), np.uint16) * 12 + 500).save(path)
     deep = diptych.linear(data_path=tmp_path / "deep", init_weight=teacher, out=tmp_path / "deep.pth").path
@@ -49,7 +51,9 @@ def test_a_large_models_second_file_moves_with_it_and_goes_when_it_is_not_needed
     ("resize", "size", "offered_by"),
     [("squash", (48, 32), "timm transformers"), ("crop", (32, 32), "timm transformers"), ("pad", (32, 32), "")],
 )
-def test_a_librarys_own_preprocessing_is_offered_only_where_it_shows_the_same_picture(resize, size, offered_by, tmp_path):
+def test_a_librarys_own_preprocessing_is_offered_only_where_it_shows_the_same_picture(
+    resize, size, offered_by, tmp_path
+):
     make_run(tmp_path / "run", "resnet18", resize=resize, input_size=size, pixel_range=None)
     blotches = np.random.default_rng(0).integers(256, size=(3, 5, 3), dtype=np.uint8)
     image = Image.fromarray(blotches).resize((150, 70), Image.BICUBIC)

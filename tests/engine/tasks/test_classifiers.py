@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import diptych
-from conftest import TINY, assert_same_run, checkpoint, make_images, rows, run_main
+from conftest import ROOT, TINY, assert_same_run, checkpoint, make_images, rows, run_main
 from diptych import UserError
 from diptych.engine.store.weights import read_weights
 
@@ -150,3 +150,14 @@ def test_with_few_labels_finetuning_learns_from_all_and_is_cross_validated(teach
     report = json.loads((tmp_path / "whole/report_data.json").read_text())
     assert report["images"] == report["queries"] == 24
     assert "reference" in torch.load(tmp_path / "whole/last.pth")["extras"]
+
+
+@pytest.mark.parametrize("rate", [1e-9, 30.0])
+def test_finetuning_a_joined_encoder_is_never_worse_than_linear(rate, tmp_path):
+    stored = ROOT / "tests/fixtures/d9fa6f7"
+    flags = {"data_path": stored / "images", "init_weight": stored / "joined.pth"}
+    linear = diptych.linear(**flags)
+    run = diptych.finetune(**flags, exp_dir=tmp_path, max_steps=4, bs=8, base_lr=rate)
+    shipped = diptych.predict(data_path=stored / "images/val", init_weight=tmp_path).scores["predict_top1"]
+    assert shipped == pytest.approx(run.scores["val_top1"]) and shipped >= linear.top1
+    assert rate < 1 or rows(tmp_path, "val_top1")[-1]["val_top1"] < shipped

@@ -155,3 +155,21 @@ def test_a_run_that_waits_for_data_names_the_cure(images, tmp_path):
 def test_a_queue_longer_than_the_data_is_warned_of(size, warned, images, tmp_path):
     flags = (*TINY, "--data_path", images, "--exp_dir", tmp_path, "--queue_size", size, "--stop_after_steps", 0)
     assert ("longer than the data (44 images)" in run_main(*flags).output) == warned
+
+
+def plant_a_deadline_that_has_passed():
+    from diptych.engine.training import budget
+
+    def plan(draft, trial, task, *_):
+        task.deadline = time.monotonic()
+        return 50, "planted"
+
+    budget.steps_within_budget = plan
+
+
+def test_a_run_that_would_overrun_its_budget_is_scored_and_saved_early_and_can_go_on(images, tmp_path):
+    flags = (*TINY, "--data_path", images, "--exp_dir", tmp_path, "--budget_minutes", 1)
+    assert "The budget ends at step 1." in run_main(*flags, before=plant_a_deadline_that_has_passed).output
+    assert checkpoint(tmp_path)["step"] == rows(tmp_path, "knn_top1")[-1]["step"] == 1
+    run_main(*flags)
+    assert checkpoint(tmp_path)["step"] == 50
