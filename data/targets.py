@@ -11,6 +11,7 @@ from diptych.configs.sections import DataSettings
 from diptych.data.images import open_images
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source, Splits
+from diptych.data.sources.spelling import unify
 
 log = logging.getLogger("diptych")
 
@@ -30,7 +31,7 @@ def read_masks(data: DataSettings) -> Splits:
     _require_masks(splits.all, "--data_path")
     other = open_images(data, [data.eval_path]) if data.eval_path else None
     if other:
-        _require_masks(other.val or other.all, "--eval_path")
+        _require_masks(other.val or other.train, "--eval_path")
     return _keep_known(splits, other, _with_masks)
 
 
@@ -46,7 +47,7 @@ def open_eval_path(data: DataSettings) -> Splits | None:
 
 
 def with_classes(splits: Splits, other: Splits | None = None) -> Splits:
-    """`other` takes the place of `val`: its own val if it has one, else all of it."""
+    """`other` takes the place of `val`: its own val if it has one, else its train."""
     found = _keep_known(splits, other, labelled)
     if len(np.unique(found.train.labels)) < 2:
         raise TooFewLabels(
@@ -55,12 +56,16 @@ def with_classes(splits: Splits, other: Splits | None = None) -> Splits:
         )
     if other is None or found.val is None:
         return found
-    if not set(found.train.classes) & set(found.val.classes):
+    spelled = unify([*found.train.classes, *found.val.classes], [found.train.classes, found.val.classes])
+    as_trained = {spelled[name]: name for name in found.train.classes}
+    names = [as_trained.get(spelled[name], name) for name in found.val.classes]
+    found = dataclasses.replace(found, val=dataclasses.replace(found.val, classes=names))
+    if not set(found.train.classes) & set(names):
         raise UserError(
-            f"--eval_path has classes {found.val.classes[:5]} and --data_path has {found.train.classes[:5]}, with none "
+            f"--eval_path has classes {names[:5]} and --data_path has {found.train.classes[:5]}, with none "
             "in common. Classes are matched by name."
         )
-    classes = list(dict.fromkeys([*found.train.classes, *found.val.classes]))
+    classes = list(dict.fromkeys([*found.train.classes, *names]))
     val, test = (renumbered(side, classes) if side else None for side in (found.val, found.test))
     return dataclasses.replace(found, train=renumbered(found.train, classes), val=val, test=test)
 
@@ -88,7 +93,7 @@ def _keep_known(splits: Splits, other: Splits | None, known: Callable[[Source], 
     if val and not train:  # the only labels are in val/, so that is what gets divided
         train, val = val, None
     if other:
-        val = known(other.val or other.all) or None
+        val = known(other.val or other.train) or None
     return dataclasses.replace(splits, train=train, val=val, test=test)
 
 

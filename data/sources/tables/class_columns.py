@@ -1,6 +1,7 @@
 """Labels as one column of 0 and 1 for each class."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -62,6 +63,6 @@ def find_class_columns(headers: Mapping[int, str], rows: Iterable[tuple[int, Seq
 @lru_cache(maxsize=256)
 def _value(cell: str) -> float:
     try:
-        return float(_WORDS.get(cell.lower(), cell.replace(",", ".")))
+        return float(_WORDS.get(cell.lower(), unicodedata.normalize("NFKC", cell).replace(",", ".")))
     except ValueError:
         return math.nan

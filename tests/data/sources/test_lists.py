@@ -15,6 +15,7 @@ from diptych.data.sources.group_ids import group_id
 from diptych.data.sources.opening import open_data
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.lists import list_table
+from diptych.data.targets import with_classes
 
 PIXELS = photo("x.png")
 
@@ -56,6 +57,12 @@ def test_two_lists_have_the_classes_that_one_would(first, second, classes, tmp_p
     two = read(tmp_path, "{0,1,2,3}.png", f"a.csv {rows[0]} {rows[1]}", f"b.csv {rows[2]} {rows[3]}")
     assert two.all.classes == classes.split()
     assert meaning(two) == meaning(read(tmp_path, "", f"one.csv {' '.join(rows)}"))
+
+
+def test_a_list_for_scoring_has_the_classes_of_the_list_for_learning(tmp_path):
+    learned = read(tmp_path, "{0,1,2,3}.png", "a.csv 0.png,cat 1.png,7")
+    found = with_classes(learned, read(tmp_path, "", "b.csv 2.png,Cat 3.png,007"))
+    assert found.val.classes == ["7", "cat"] and found.val.labels.tolist() == found.train.labels.tolist() == [1, 0]
 
 
 def test_codes_that_differ_in_their_zeros_stay_apart(tmp_path):
@@ -131,7 +138,7 @@ def test_rows_above_the_first_image_are_neither_a_header_nor_lost_in_silence(hea
     assert f"7 rows that name no image, the first on line {line}" in caplog.text
 
 
-@pytest.mark.parametrize(("one", "zero"), [("1.0", "0.0"), ("1E+00", "0"), ("TRUE", "FALSE"), ("x", "")])
+@pytest.mark.parametrize(("one", "zero"), [("1.0", "0.0"), ("1E+00", "０．０"), ("TRUE", "FALSE"), ("x", "")])
 def test_a_column_for_each_class(one, zero, tmp_path):
     rows = [f"{n}.png,4{n}," + ",".join(one if n == k else zero for k in range(4)) for n in range(3)]
     splits = read(
