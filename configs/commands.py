@@ -45,6 +45,7 @@ _IMAGES = (
     "group_pattern",
     "encoding",
 )
+_MASKS = tuple(contents()["segment"]["flags"])
 _SPLITS = ("eval_path", "labels_per_class", "val_fraction")
 NETWORK_FLAGS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
 _FROZEN = (*_IMAGES, *NETWORK_FLAGS, "bs", "precision", "dataloader_workers", *_PROCESS)
@@ -118,6 +119,7 @@ COMMANDS = {
         needs=("data_path", "out"),
         flags=(
             *_IMAGES,
+            *_MASKS,
             *_names(sections.InputSettings, sections.ViewSettings),
             *("method", "model", "stem", "seed", "bs", "stream", "dataloader_workers", "out", "dump", *_PROCESS),
         ),
@@ -126,7 +128,17 @@ COMMANDS = {
         "diptych.engine.commands.pack",
         "Make a decoded, shrunk copy of the data that loads fast.",
         needs=("data_path", "out"),
-        flags=(*_IMAGES, "dataloader_workers", "out", "channels", "input_size", "pack_size", "tile", *_PROCESS),
+        flags=(
+            *_IMAGES,
+            *_MASKS,
+            "dataloader_workers",
+            "out",
+            "channels",
+            "input_size",
+            "pack_size",
+            "tile",
+            *_PROCESS,
+        ),
     ),
     "report": Command(
         "diptych.engine.commands.report",

@@ -23,6 +23,8 @@ def log_account(splits: Splits) -> None:
     masks = int(source.has_mask().sum())
     lines = [f"Found {_count(len(source), 'image')}" + f", {masks:,} of them with a mask" * bool(masks) + "."]
 
+    lines += [index.meta["bands"] for index in indexes if "bands" in index.meta]
+
     if source.classes:
         shown = ", ".join(name[:40] for name in source.classes[:_SHOWN_CLASSES])
         shown += ", ..." * (len(source.classes) > _SHOWN_CLASSES)

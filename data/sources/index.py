@@ -17,7 +17,7 @@ from tqdm import tqdm
 from diptych.configs.errors import UserError
 from diptych.data.sources.group_ids import group_id
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 2: masks and band files are attached to their images
 MAGIC = b"DIPTYCH\0"
 # The `is_val` column holds one of these. UNUSED is a split of another name, or what lies beside the splits. On opening,
 # the first held-out split that the data has becomes VAL, and any other but TEST becomes UNUSED.
@@ -25,7 +25,7 @@ TRAIN, VAL, DEV, TEST, HOLDOUT, UNUSED = range(6)
 _COLUMNS = ("ends", "sizes", "labels", "groups", "is_val")
 _NOT_BY_ROW = ("names", "watched", "stamps", "foreign")
 _INTEGERS = {np.dtype(name).str: np.dtype(name) for name in ("u1", "i1", "<i4", "<i8", ">i4", ">i8")}
-_MASKS = "masks."  # starts the keys of the masks' own arrays
+MASK, BAND = "mask", "band"  # the kinds of file that may be attached to an image. Their arrays' keys are KIND.KEY
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Index:
         if not rows.all():
             lengths = np.diff(self.arrays["ends"], prepend=0)
             for key in self.arrays:
-                if key not in _NOT_BY_ROW and not key.startswith(_MASKS):
+                if _is_by_row(key):
                     self.arrays[key] = self.arrays[key][rows]
             self.arrays["names"] = self.arrays["names"][np.repeat(rows, lengths)]
             self.arrays["ends"] = np.cumsum(lengths[rows])
@@ -72,21 +72,38 @@ class Index:
         self.arrays["labels"] = np.where(labels < 0, -1, np.searchsorted(used, labels)).astype(np.int32)
         self.meta["classes"] = [self.meta["classes"][label] for label in used]
 
-    def attach_masks(self, mask_rows: np.ndarray) -> None:
-        """`mask_rows` has, for each row, the row that is its mask, or -1. The pairs outlast `keep`."""
-        is_mask = np.zeros(len(self), bool)
-        is_mask[mask_rows[mask_rows >= 0]] = True
-        masks = Index(dict(self.meta), dict(self.arrays))
-        masks.keep(is_mask)
-        for key in masks.arrays.keys() - {"watched", "stamps", "foreign"}:
-            self.arrays[_MASKS + key] = masks.arrays[key]
-        self.arrays = dict(sorted(self.arrays.items()))  # the same bytes from every scan
-        self.arrays["mask_rows"] = np.where(mask_rows < 0, -1, np.cumsum(is_mask)[mask_rows] - 1).astype(np.int32)
+    def take(self, rows: np.ndarray) -> "Index":
+        """Another index of just these rows, in this order, without what is attached to them."""
+        arrays = {key: values[rows] for key, values in self.arrays.items() if _is_by_row(key)}
+        names = [self.name_bytes(row) + b"\0" for row in rows.tolist()]
+        arrays["names"] = np.frombuffer(b"".join(names), np.uint8)
+        arrays["ends"] = np.cumsum([len(name) for name in names], dtype=np.int64)
+        return Index(self.meta, arrays)
 
-    def masks(self) -> "Index | None":
-        """The index of the masks, whose rows the `mask_rows` column refers to."""
-        arrays = {key.removeprefix(_MASKS): values for key, values in self.arrays.items() if key.startswith(_MASKS)}
+    def attach(self, kind: str, files: "Index", owners: np.ndarray) -> None:
+        """`owners` has the row of each file's image, and ascends. What is attached outlasts `keep`."""
+        counts = np.bincount(owners, minlength=len(self))
+        self.arrays |= {f"{kind}.{key}": values for key, values in files.arrays.items()}
+        self.arrays[f"{kind}_starts"] = (np.cumsum(counts) - counts).astype(np.int32)
+        self.arrays[f"{kind}_counts"] = counts.astype(np.int32)
+
+    def attached(self, kind: str) -> "Index | None":
+        """The index of the files of this kind, to which `attached_rows` refers."""
+        prefix = f"{kind}."
+        arrays = {key.removeprefix(prefix): values for key, values in self.arrays.items() if key.startswith(prefix)}
         return Index(self.meta, arrays) if arrays else None
+
+    def attached_rows(self, kind: str, row: int) -> range:
+        if f"{kind}_starts" not in self.arrays:
+            return range(0)
+        start = self.arrays[f"{kind}_starts"].item(row)
+        return range(start, start + self.arrays[f"{kind}_counts"].item(row))
+
+    def watch(self, paths: Sequence[str]) -> None:
+        """A cached index holds only as long as these files or folders stay as they are now."""
+        watched = np.frombuffer(b"".join(encode_name(path) + b"\0" for path in paths), np.uint8)
+        stamps = np.array([stamp(path) for path in paths], np.int64).ravel()
+        self.also_watch(Index({}, {"watched": watched, "stamps": stamps}))
 
     def to_bytes(self) -> bytes:
         """Magic, CRC-32 of the rest, the header's length, a JSON header, then the arrays at multiples of 8."""
@@ -129,7 +146,7 @@ class Index:
         texts = [meta["kind"], meta["root"], *(meta.get(f"{key}_from", "") for key in ("labels", "splits", "groups"))]
         for reason, (count, unit, example) in meta.get("left_out", {}).items():
             texts += [reason, unit, example, f"{count:d}"]
-        by_row = [*_COLUMNS, *(key for key in arrays if key not in _NOT_BY_ROW and not key.startswith(_MASKS))]
+        by_row = [*_COLUMNS, *filter(_is_by_row, arrays)]
         return (
             all(isinstance(text, str) for text in texts + meta["classes"] + meta["notes"])
             and 0 not in os.fsencode(meta["root"])
@@ -139,6 +156,10 @@ class Index:
             and arrays["labels"].min(initial=0) >= -1
             and arrays["labels"].max(initial=-1) < len(meta["classes"])
         )
+
+
+def _is_by_row(key: str) -> bool:
+    return key not in _NOT_BY_ROW and "." not in key
 
 
 class IndexBuilder:

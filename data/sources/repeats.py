@@ -32,7 +32,7 @@ def merge_repeats(whole: Source, sides: np.ndarray, titles: Sequence[str]) -> np
                     f"'{whole.classes[whole.labels[n]]}' in {titles[store_of[n]]}" for n in (labelled[0], row)
                 )
                 raise UserError(f"{path} has the label {one} and {other}. Give each image one label.")
-        if len({_mask_path(whole, row) for row in masked}) > 1:
+        if len({_mask_paths(whole, row) for row in masked}) > 1:
             lists = " and ".join(titles[store_of[row]] for row in masked)
             raise UserError(f"{path} has different masks in {lists}. To join them, put their rows into one list.")
         stated_sides = {sides[row] for row in rows if states_split[row]} or {sides[rows[0]]}
@@ -71,6 +71,6 @@ def _find_repeats(indexes: Sequence[Index]) -> Iterator[tuple[str, list[int]]]:
     yield from ((path, rows) for path, rows in rows_of.items() if len(rows) > 1)
 
 
-def _mask_path(source: Source, row: int) -> str | None:
-    place = source.locate_mask(row)
-    return place and os.path.realpath(os.path.join(place[0].root, place[0].index.name(place[1])))
+def _mask_paths(source: Source, row: int) -> frozenset[str]:
+    places = source.locate_masks(row)
+    return frozenset(os.path.realpath(os.path.join(store.root, store.index.name(at))) for store, at in places)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diptych.data.sources.index import TEST, TRAIN, UNUSED, VAL
+from diptych.data.sources.index import MASK, TEST, TRAIN, UNUSED, VAL
 from diptych.data.sources.stores import ParquetStore, Store
 
 
@@ -41,23 +41,21 @@ class Source:
         store, row = self.locate(index)
         return store.read(row, min_side)
 
-    def locate_mask(self, index: int) -> tuple[Store, int] | None:
-        """Where the image's mask is, if it has one. `store.head` gives the file's bytes, with its palette's indexes."""
+    def locate_masks(self, index: int) -> list[tuple[Store, int]]:
+        """Where the files are that make up the image's mask: none, one, or one for each object or class."""
         store, row = self.locate(index)
-        if store.masks is None or (mask_row := store.index.arrays["mask_rows"].item(row)) < 0:
-            return None
-        return store.masks, mask_row
+        return [(store.masks, at) for at in store.index.attached_rows(MASK, row)] if store.masks else []
 
     def mask_name(self, index: int) -> str | None:
-        if (place := self.locate_mask(index)) is None:
-            return None
-        return self.prefixes[self.stores.index(self.locate(index)[0])] + place[0].index.name(place[1])
+        """Several files are joined by ' + '."""
+        prefix = self.prefixes[self.stores.index(self.locate(index)[0])]
+        return " + ".join(prefix + store.index.name(row) for store, row in self.locate_masks(index)) or None
 
     def has_mask(self) -> np.ndarray:
         """For each image, whether it has one."""
         indexes = [store.index for store in self.stores]
-        rows = [index.arrays.get("mask_rows", np.full(len(index), -1)) for index in indexes]
-        return np.concatenate(rows)[self.rows] >= 0
+        counts = [index.arrays.get(f"{MASK}_counts", np.zeros(len(index), np.int32)) for index in indexes]
+        return np.concatenate(counts)[self.rows] > 0
 
     def column(self, key: str) -> np.ndarray:
         """One of the indexes' arrays, in this source's order."""

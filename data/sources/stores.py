@@ -5,14 +5,16 @@ import weakref
 from functools import cached_property
 from typing import Any
 
+import cv2
 import numpy as np
 
 from diptych.data import order
 from diptych.data.decoding.decode import LARGE_FILE, decode, read_file
-from diptych.data.decoding.formats import Unreadable
+from diptych.data.decoding.formats import Unreadable, as_pixels
+from diptych.data.decoding.readings import reading_for
 from diptych.data.sources.containers.members import Member, read_member
 from diptych.data.sources.containers.parquet import read_block
-from diptych.data.sources.index import Index
+from diptych.data.sources.index import BAND, MASK, Index
 from diptych.data.sources.tables.formats import import_pyarrow
 
 OPEN_FILES = 64  # shards that a process keeps open; more than are streamed side by side
@@ -33,7 +35,13 @@ class Store:
     @cached_property
     def masks(self) -> "Store | None":
         """The masks that belong to these images, which lie in the same kind of place."""
-        index = self.index.masks()
+        index = self.index.attached(MASK)
+        return None if index is None else open_store(index)
+
+    @cached_property
+    def bands(self) -> "Store | None":
+        """The files of those images that have a file for each band."""
+        index = self.index.attached(BAND)
         return None if index is None else open_store(index)
 
     def blocks(self) -> tuple[np.ndarray, np.ndarray]:
@@ -42,17 +50,36 @@ class Store:
 
     def path(self, row: int) -> str | None:
         """The image's own file, if it has one."""
-        return os.path.join(self.root, self.index.name(row))
+        return None if self.index.attached_rows(BAND, row) else os.path.join(self.root, self.index.name(row))
 
     def read(self, row: int, min_side: int | None) -> np.ndarray:
+        if self.bands and (band_rows := self.index.attached_rows(BAND, row)):
+            return _stack_bands([self.bands.read(band_row, min_side) for band_row in band_rows])
+        return self._read_file(row, min_side)
+
+    def head(self, row: int, count: int) -> bytes:
+        """The first bytes of what is stored, undecoded. The files of an image's bands follow each other."""
+        if self.bands and (band_rows := self.index.attached_rows(BAND, row)):
+            return b"".join(self.bands.head(band_row, count) for band_row in band_rows)[:count]
+        return self._head_of_file(row, count)
+
+    def _read_file(self, row: int, min_side: int | None) -> np.ndarray:
         name = self.index.name_bytes(row)
         path = name if name[:1] == b"/" or (os.name == "nt" and os.path.isabs(name)) else self._folder + name
         return decode(read_file(path, self.index.arrays["sizes"].item(row)), min_side)
 
-    def head(self, row: int, count: int) -> bytes:
-        """The first bytes of what is stored, undecoded."""
+    def _head_of_file(self, row: int, count: int) -> bytes:
         path = os.path.join(self.root, self.index.name(row))
         return read_span(path, 0, min(count, self.index.arrays["sizes"][row]))
+
+
+def _stack_bands(files_hwc: list[np.ndarray]) -> np.ndarray:
+    """Coarse bands are enlarged to the finest. A band that was saved as RGB, in grey or in one tint, counts once."""
+    height, width = max(file_hwc.shape[:2] for file_hwc in files_hwc)
+    bands_hw = [np.asarray(reading_for(file_hwc, None)).max(axis=2) for file_hwc in files_hwc]
+    return as_pixels(
+        np.dstack([band if band.shape == (height, width) else cv2.resize(band, (width, height)) for band in bands_hw])
+    )
 
 
 class ShardStore(Store):
@@ -66,10 +93,10 @@ class ShardStore(Store):
     def path(self, row: int) -> None:
         return None
 
-    def read(self, row: int, min_side: int | None) -> np.ndarray:
+    def _read_file(self, row: int, min_side: int | None) -> np.ndarray:
         return decode(self.head(row, self.index.arrays["sizes"].item(row)), min_side)
 
-    def head(self, row: int, count: int) -> bytes:
+    def _head_of_file(self, row: int, count: int) -> bytes:
         arrays = self.index.arrays
         shard = self.index.meta["shards"][arrays["shards"].item(row)]
         offset, size = arrays["offsets"].item(row), min(count, arrays["sizes"].item(row))
@@ -119,10 +146,10 @@ class ParquetStore(Store):
     def path(self, row: int) -> None:
         return None
 
-    def read(self, row: int, min_side: int | None) -> np.ndarray:
+    def _read_file(self, row: int, min_side: int | None) -> np.ndarray:
         return decode(self._content(row), min_side)
 
-    def head(self, row: int, count: int) -> bytes:
+    def _head_of_file(self, row: int, count: int) -> bytes:
         return self._content(row)[:count]
 
     def _content(self, row: int) -> bytes:
@@ -172,6 +199,12 @@ class ArrayStore(Store):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (self.mapped, (self.index, self.file)) if self.file else (type(self), (self.index, self.pixels))
+
+    @cached_property
+    def masks(self) -> "Store | None":
+        """They lie among the images' pixels."""
+        index = self.index.attached(MASK)
+        return None if index is None else ArrayStore(index, self.pixels)
 
     def path(self, row: int) -> None:
         return None

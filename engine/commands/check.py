@@ -24,9 +24,11 @@ from diptych.data.outputs import copy_path, make_output_folder, refuse_data_fold
 from diptych.data.pixels import PixelFormat, find_channels, to_preview
 from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.containers.listing import OUTPUT_MARKER
+from diptych.data.sources.index import TEST, TRAIN, UNUSED, VAL
 from diptych.data.sources.source import Source, Splits
 from diptych.data.survey import Survey, find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker
+from diptych.engine.commands.check_masks import check_masks
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_pixels, measure_images, pixel_format, resolve_backbone, resolve_inputs
 from diptych.engine.resolve.views import resolve_views
@@ -48,7 +50,7 @@ UNBALANCED = 10  # times as many images in the largest class as in the smallest
 def outputs(asked: UserFlags) -> list[Output]:
     out = Path(asked["out"])
     refuse_data_folder(out, asked["data_path"])
-    files = [Output(out / name, _is_from_a_check) for name in ("report.json", "preview.png")]
+    files = [Output(out / name, _is_from_a_check) for name in ("report.json", "preview.png", "masks.png")]
     return [*files, Output(out / "decoded", _is_from_a_check, is_folder=True)] if asked.get("dump") else files
 
 
@@ -76,6 +78,7 @@ def run(asked: UserFlags) -> DataCheck:
     good = np.setdiff1d(np.arange(len(source)), list(reasons))
     skipped = [(source.name(index), reason) for index, reason in sorted(reasons.items())] + splits.unsupported
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "images": len(good)}
+    mask_sheet = None
     if len(good):
         readable = source.subset(good)
         inputs, views = _resolve(asked, readable, channels)
@@ -84,6 +87,8 @@ def run(asked: UserFlags) -> DataCheck:
             log.warning(note)
         report |= _describe(splits, found, good) | to_plain(vars(inputs))
         report["images_per_sec"] = _loading_speed(asked, readable, pixels, views, workers)
+        if readable.has_mask().any():
+            report["masks"], mask_sheet = check_masks(asked, readable, pixels, workers)
         if asked.get("dump"):
             _dump(readable, pixels, out / "decoded", workers)
     report["notes"] = found.notes
@@ -97,6 +102,11 @@ def run(asked: UserFlags) -> DataCheck:
     _write(out / "preview.png", _preview(readable, inputs, views, asked.or_default("seed")))
     _tell(report, len(reasons) / len(source))
     log.info(f"Wrote {out / 'report.json'} and {out / 'preview.png'}")
+    if mask_sheet:
+        _write(out / "masks.png", mask_sheet)
+        log.info(f"{out / 'masks.png'} shows the masks on their images, as they will be learned.")
+    elif (out / "masks.png").is_file():  # of an earlier check
+        (out / "masks.png").unlink()
     return DataCheck(out, len(good), report)
 
 
@@ -113,7 +123,8 @@ def _resolve(asked: UserFlags, source: Source, channels: int) -> tuple[InputSett
 
 
 def _describe(splits: Splits, found: Survey, good: np.ndarray) -> dict[str, Any]:
-    source, facts, is_val = splits.all, found.facts[good], good >= len(splits.train)
+    source, facts, sides = splits.all, found.facts[good], splits.sides()[good]
+    is_train, is_val, is_test = (sides == side for side in (TRAIN, VAL, TEST))
     labels = source.labels[good]
 
     def count_classes(side: np.ndarray) -> dict[str, int]:
@@ -126,26 +137,28 @@ def _describe(splits: Splits, found: Survey, good: np.ndarray) -> dict[str, Any]
     sets = find_duplicates(facts["digest"])
     named = [[source.name(index) for index in good[members]] for members in sets]
     return {
-        "train_images": int((~is_val).sum()),
+        "train_images": int(is_train.sum()),
         "val_images": int(is_val.sum()),
+        "test_images": int(is_test.sum()),
         "height": spread(facts["height"]),
         "width": spread(facts["width"]),
         "depths": {depth.decode(): count for depth, count in Counter(facts["depth"].tolist()).most_common()},
         "bands": dict(Counter(facts["bands"].tolist()).most_common()),
-        "classes": count_classes(~is_val),
+        "classes": count_classes(is_train),
         "val_classes": count_classes(is_val) if is_val.any() else {},
+        "test_classes": count_classes(is_test) if is_test.any() else {},
         "unlabelled": int((labels < 0).sum()),
         "duplicates": named,
-        "duplicates_across_splits": [names for names, members in zip(named, sets) if len(set(is_val[members])) > 1],
-        "near_copies_across_splits": _name_near_copies(source, found, len(splits.train)),
+        "duplicates_across_splits": [names for names, own in zip(named, sets) if len(set(sides[own]) - {UNUSED}) > 1],
+        "near_copies_across_splits": _name_near_copies(splits, found),
     }
 
 
-def _name_near_copies(source: Source, found: Survey, first_val: int) -> list[dict[str, Any]]:
-    """The closest first. An image of val that has an exact copy in train is among the duplicates already."""
-    digests = found.facts["digest"]
-    val = first_val + np.flatnonzero(~np.isin(digests[first_val:], digests[:first_val]))
-    copies = find_near_copies(found.sketches[val], found.sketches[:first_val])
+def _name_near_copies(splits: Splits, found: Survey) -> list[dict[str, Any]]:
+    """The closest first. An image of val or test that has an exact copy in train is among the duplicates already."""
+    source, digests, train_end = splits.all, found.facts["digest"], len(splits.train)
+    val = np.flatnonzero(np.isin(splits.sides(), (VAL, TEST)) & ~np.isin(digests, digests[:train_end]))
+    copies = find_near_copies(found.sketches[val], found.sketches[:train_end])
     return [
         {"val": source.name(val[query]), "train": source.name(original), "similarity": round(similarity, 3)}
         for query, original, similarity in sorted(copies, key=lambda copy: -copy.similarity)
@@ -155,7 +168,8 @@ def _name_near_copies(source: Source, found: Survey, first_val: int) -> list[dic
 def _tell(report: dict[str, Any], unreadable_share: float) -> None:
     height, width = ("{least} to {most} (median {median})".format(**report[side]) for side in ("height", "width"))
     depths = ", ".join(f"{count:,} {depth}" for depth, count in report["depths"].items())
-    log.info(f"{report['images']:,} readable images, {report['val_images']:,} of them in val: {depths}.")
+    in_test = f" and {report['test_images']:,} in test" * bool(report["test_images"])
+    log.info(f"{report['images']:,} readable images, {report['val_images']:,} of them in val{in_test}: {depths}.")
     log.info(f"Heights {height}, widths {width}; the model gets {report['channels']} channels.")
     if counts := report["classes"]:
         least, most = min(counts, key=counts.get), max(counts, key=counts.get)
@@ -167,12 +181,12 @@ def _tell(report: dict[str, Any], unreadable_share: float) -> None:
     if sets := report["duplicates"]:
         log.warning(printable(f"{len(sets):,} sets of exact duplicates, such as {' and '.join(sets[0][:2])}."))
     if leaks := report["duplicates_across_splits"]:
-        log.warning(f"{len(leaks):,} of those sets lie in both train and val, which flatters every score.")
+        log.warning(f"{len(leaks):,} of those sets lie in {'two splits' if in_test else 'both train and val'}.")
     if copies := report["near_copies_across_splits"]:
         example = printable("{val} and {train}".format(**copies[0]))
         log.warning(
-            f"{len(copies):,} of the {report['val_images']:,} images in val have a near-copy in train, such as "
-            f"{example}, which flatters every score. report.json lists them."
+            f"{len(copies):,} of the {report['val_images'] + report['test_images']:,} images in val"
+            f"{' and test' * bool(in_test)} have a near-copy in train, such as {example}. report.json lists them."
         )
     for entry in report["skipped"][:10]:
         log.warning(printable("Skipped {path}: {reason}".format(**entry)))

@@ -11,7 +11,7 @@ from diptych.data.decoding.formats import is_clutter, suffix_of
 from diptych.data.sources.containers import members
 from diptych.data.sources.containers.folders import name_order, relative_name
 from diptych.data.sources.containers.kinds import FORMATS, HEAD_BYTES, IMAGE, TABLE_SUFFIXES, is_archive
-from diptych.data.sources.containers.listing import METADATA_FILES, OUTPUT_NAMES, Listing, is_output_folder
+from diptych.data.sources.containers.listing import CLASS_LISTS, METADATA_FILES, OUTPUT_NAMES, Listing, is_output_folder
 from diptych.data.sources.containers.members import NOWHERE, STORED, Member, Unsupported, read_member
 from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TRAIN, IndexBuilder
@@ -53,6 +53,7 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
         containers=scan.containers,
         metadata={name: partial(_read, paths[number], member) for name, (number, member) in scan.metadata.items()},
         other_tables=scan.other_tables,
+        class_lists={name: partial(_read, paths[at], member) for name, (at, member) in scan.class_lists.items()},
     )
 
 
@@ -78,6 +79,7 @@ class _Scan:
         self.containers: set[str] = set()
         self.metadata: dict[str, tuple[int, Member]] = {}
         self.other_tables: list[str] = []
+        self.class_lists: dict[str, tuple[int, Member]] = {}
         self.entered: set[tuple[int, int]] = set()  # links could otherwise make one inner archive count many times
 
     def add_archive(self, file: BinaryIO, number: int, archive: Member, depth: int) -> None:
@@ -91,6 +93,8 @@ class _Scan:
         self.sidecars.fields.clear()
         for member in self.without_our_folders(found, archive.name):
             name, suffix = f"{archive.name}/{member.name}", suffix_of(member.name)
+            if name.rpartition("/")[2].lower() in CLASS_LISTS:
+                self.class_lists[name] = number, member
             try:
                 if member.offset == NOWHERE:
                     self.builder.leave_out(1, "file", "stored as sparse, or as a link out of the archive", name)

@@ -1,5 +1,6 @@
-"""Telling masks from pictures by a look at a few, where the names leave it open."""
+"""Telling masks and bands from pictures by a look at a few, where the names leave it open."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -41,3 +42,37 @@ def _is_flat(image_hwc: np.ndarray) -> bool:
         return True
     dark, bright = np.mean(image_hwc < 20), np.mean(image_hwc > 235)
     return image_hwc.dtype == np.uint8 and bool(1 - dark - bright <= min(0.03, bright))
+
+
+def are_strokes_of(store: Store, pairs: Sequence[tuple[int, int]]) -> bool:
+    """For the rows of two masks of one image: whether the second shows several classes where the first is blank."""
+    verdicts = []
+    for rows in pairs[:: max(1, len(pairs) // _LOOKS)][:_LOOKS]:
+        try:
+            first_hwc, second_hwc = (store.read(row, None) for row in rows)
+        except Unreadable:
+            continue
+        if first_hwc.shape[:2] == second_hwc.shape[:2] and _is_flat(second_hwc):
+            unmarked_nc = np.asarray(second_hwc)[~first_hwc.any(axis=2)]
+            counts = np.unique(unmarked_nc @ 257.0 ** np.arange(unmarked_nc.shape[1]), return_counts=True)[1]
+            others = len(unmarked_nc) - counts.max(initial=0)
+            verdicts.append(len(counts) <= _FEW_VALUES and others > 0.01 * math.prod(first_hwc.shape[:2]))
+    return 2 * sum(verdicts) > len(verdicts)
+
+
+def are_bands(store: Store, rows: Sequence[int], may_be_tinted: bool) -> bool:
+    """Whether each file holds one band, and all show the same field. Those that cannot be looked at do not count."""
+    proportions = []
+    for row in rows:
+        try:
+            if store.index.arrays["sizes"][row] > _MAX_BYTES:
+                continue
+            image_hwc = store.read(row, None)
+        except Unreadable:
+            continue
+        is_brightest_c = (image_hwc == image_hwc.max(axis=2, keepdims=True)).all(axis=(0, 1))
+        is_empty_c = ~image_hwc.any(axis=(0, 1))
+        if image_hwc.shape[2] > 1 and not (is_brightest_c | (is_empty_c & may_be_tinted)).all():
+            return False
+        proportions.append(image_hwc.shape[0] / image_hwc.shape[1])
+    return max(proportions, default=1) <= 1.05 * min(proportions, default=1)

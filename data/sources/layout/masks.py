@@ -28,7 +28,7 @@ def _find_mask_folders(folders: list[Folder], store: Store, masks: Masks) -> Non
     for folder in folders:
         for depth in range(top, len(folder.parts) + 1):
             neighbours[folder.parts[:depth]].add("".join(folder.parts[depth : depth + 1]))
-    with_images = {parent for parent, names in neighbours.items() if any(map(_is_images_folder, names))}
+    with_images = {parent for parent, names in neighbours.items() if any(map(is_images_folder, names))}
     # A class may be called mask, and hold an images/ and a masks/ like the other classes.
     data_sets = {parent for parent in with_images if any(map(is_mask_name, neighbours[parent]))}
 
@@ -46,18 +46,19 @@ def _find_mask_folders(folders: list[Folder], store: Store, masks: Masks) -> Non
     others = [folder for folder in folders if folder not in suspects]
     places = {folder.parts[:depth] for inside in candidates.values() for folder, depth in inside.items()}
     company = {parent: frozenset(map(_role, neighbours[parent])) - {"masks"} for parent in places}
-    pairing, looks = Pairing(others, masks.rows), 0
+    pairing, misses = Pairing(others, masks.rows), 0
     some_pictures = [row for row in others[0].rows if row not in masks.rows]
     for name, inside in sorted(candidates.items(), key=lambda item: -count_images(item[1])):
-        pairs = [pair for folder, depth in inside.items() for pair in pairing.pairs(folder, depth)]
+        pairs = pairing.pairs(inside)
         namesakes = sum(pairing.has_namesake(file) for folder in inside for file in folder.files)
         paired = 2 * max(len(pairs), namesakes) >= count_images(inside)
         parents = {folder.parts[:depth] for folder, depth in inside.items()}
         rows = [row for folder in inside for row in folder.rows if row not in masks.rows]
         is_masks = is_mask_name(name) and _neighbours_settle_it([company[parent] for parent in parents], paired)
-        if rows and not is_masks and (looks := looks + 1) <= MAX_LOOKS:
+        if rows and not is_masks and misses < MAX_LOOKS:
             pictures = [image for _, image in pairs] or some_pictures
             is_masks = look_like_masks(store, rows) and not look_like_masks(store, pictures)
+            misses += not is_masks
             if paired:
                 masks.doubts[rows[0]] = _doubt_about_folder(name, "are named like the other images")
         if is_masks:
@@ -83,14 +84,14 @@ def _doubt_parallel_folders(folders: list[Folder], store: Store, masks: Masks) -
                 return
 
 
-def _is_images_folder(name: str) -> bool:
+def is_images_folder(name: str) -> bool:
     return is_image_name(name) and is_plain_name(name)
 
 
 def _role(name: str) -> str:
     if is_mask_name(name):
         return "masks"
-    if _is_images_folder(name):
+    if is_images_folder(name):
         return "images"
     return "no class" if not name or is_image_name(name) or split_named(name) is not None else "perhaps a class"
 

@@ -39,7 +39,7 @@ class Columns:
         self.look_further()
 
         self.row_numbers: set[int] = set()
-        self.path, self.mask, self.image_columns = self.find_images()
+        self.path, self.masks, self.image_columns = self.find_images()
         self.group = self.pick("--group_column", options.named_group_column)
         self.label = self.pick("--label_column", options.label_column)
         self.split = self.find_split()
@@ -48,7 +48,7 @@ class Columns:
         self.group_may_be_label = False
         self.class_columns = ClassColumns()
         wants_label = self.label is None and not options.label_pattern
-        if wants_label and (named := self.named(LABEL_HEADERS)) not in (None, self.path, self.mask):
+        if wants_label and (named := self.named(LABEL_HEADERS)) not in (None, self.path, *self.masks):
             self.label, wants_label = named, False
         if self.group is None:
             self.group = self.find_group(wants_label)
@@ -97,8 +97,8 @@ class Columns:
                     if row.cells[column] and len(self.values[column]) < 3 * SAMPLE_ROWS:
                         self.values[column].append(row.cells[column])
 
-    def find_images(self) -> tuple[int, int | None, set[int]]:
-        """The column of the images, that of their masks, and all that name files."""
+    def find_images(self) -> tuple[int, list[int], set[int]]:
+        """The column of the images, those of their masks, and all that name files."""
         counts = [len(set(filter(self.is_key, cells))) for cells in self.values]
         columns = [column for column, count in enumerate(counts) if count and self.names_files(column, counts)]
         if numbers := [column for column in columns if all(map(_NUMBER.fullmatch, filter(None, self.values[column])))]:
@@ -112,7 +112,7 @@ class Columns:
         masks = [column for column in columns if self.names_masks(column)]
         pictures = [column for column in columns if column not in masks] or columns
         path = max(pictures, key=lambda column: (counts[column], self.name(column) != ""))
-        return path, next((column for column in masks if column != path), None), set(columns)
+        return path, [column for column in masks if column != path], set(columns)
 
     def likeness_to_ids(self, column: int) -> tuple[bool, ...]:
         """Where ids are numbers, a column of labels, patients or row numbers may fit as well as the ids do."""
@@ -179,7 +179,7 @@ class Columns:
     def find_group(self, wants_label: bool) -> int | None:
         free = self.free_columns()
         others = [column for column in free if not self.is_identity(column)]
-        taken = [self.label, self.split, self.path, self.mask, *(others if wants_label and len(others) == 1 else ())]
+        taken = [self.label, self.split, self.path, *self.masks, *(others if wants_label and len(others) == 1 else ())]
         headers = ["" if column in taken else name for column, name in enumerate(self.header)]
         group = find_group_column(headers, lambda column: (row.cell(column) for row in self.rows()))
         if group is not None:

@@ -103,12 +103,14 @@ class _Reader:
                 side = usual_side if columns.split is None else columns.sides.of(row.cell(columns.split).lower())
                 label = self.labels.clean(columns.label_of(row))
                 place = {"lines": row.line, "sheets": len(self.sheets)}
-                self.builder.add(
-                    name, size, label, side, row.cell(columns.group), is_mask=0, hashes=hash(name), **place
-                )
-                if columns.mask is not None and columns.is_key(row.cell(columns.mask)):
-                    mask, size = self.find(locate(row.cell(columns.mask)))
-                    self.builder.add(mask, size, None, TRAIN, is_mask=1, hashes=0, **place)
+                # A row with several masks is read as a row for each, and those are merged again.
+                for mask_cell in [*filter(columns.is_key, map(row.cell, columns.masks))] or [""]:
+                    self.builder.add(
+                        name, size, label, side, row.cell(columns.group), is_mask=0, hashes=hash(name), **place
+                    )
+                    if mask_cell:
+                        mask, mask_size = self.find(locate(mask_cell))
+                        self.builder.add(mask, mask_size, None, TRAIN, is_mask=1, hashes=0, **place)
         self.sheets.append(columns.table.sheet)
         for why, lines in left_out.items():
             if len(lines):

@@ -86,9 +86,8 @@ class _Stated:
                 self.labels[at] = number
             if group := row.cell(columns.group):
                 self.groups[at] = group_id(group)
-            mask = None if columns.mask is None else self.find(file, row.cell(columns.mask))
-            if mask is not None and mask != at:
-                self.masks.append((mask, at))
+            masks = (self.find(file, row.cell(column)) for column in columns.masks)
+            self.masks += [(mask, at) for mask in masks if mask is not None and mask != at]
             side = columns.sides.of(row.cell(columns.split).lower())
             self.sides[at] = min(side, self.sides[at]) if self.is_named[at] else side
             self.is_named[at] = True

@@ -17,6 +17,8 @@ def merge_repeated_rows(path: str, index: Index, sheets: Sequence[str]) -> None:
     suspects = np.flatnonzero(~is_mask & np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]])).tolist()
     if not suspects:
         return
+    if _labels_name_masks(index, suspects, is_mask):
+        labels[:] = np.where(is_mask, np.roll(labels, 1), -1)
 
     def describe(row: int) -> str:
         sheet = f" of '{sheets[sheet_numbers[row]]}'" * (len(sheets) > 1)
@@ -56,6 +58,15 @@ def merge_repeated_rows(path: str, index: Index, sheets: Sequence[str]) -> None:
         index.note(f"{path}: {describe_crossing(len(crossing), index.name(min(crossing)))}")
     index.keep(kept)
     _reorder(index, np.argsort(owners[kept], kind="stable"))
+
+
+def _labels_name_masks(index: Index, rows: list[int], is_mask: np.ndarray) -> bool:
+    """Whether some image has rows of different labels, each with a mask of its own."""
+    labels_of: dict[str, dict[str, int]] = {}  # by image, then by mask
+    for row in rows:
+        if row + 1 < len(index) and is_mask[row + 1] and (label := index.arrays["labels"][row]) >= 0:
+            labels_of.setdefault(index.name(row), {})[index.name(row + 1)] = label
+    return any(len(set(own.values())) > 1 for own in labels_of.values())
 
 
 def describe_crossing(count: int, example: str) -> str:

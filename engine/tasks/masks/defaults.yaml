@@ -18,4 +18,12 @@ title: Segmentation
 summary: Train a class for each pixel on images with masks, or resume.
 also_takes: [ema]
 flags:
-  void: {type: str, help: "the value or R,G,B of mask pixels that belong to no class, or none"}
+  void: {type: str, help: "the value, R,G,B or class name of mask pixels that belong to no class, or none"}
+  mask_values:
+    type: str
+    choices: [classes, objects]
+    help: "whether each value in a mask is a class, or all but 0 are objects of one class; by default told from the data"
+  mask_orientation:
+    type: str
+    choices: [upright, stored]
+    help: "what the masks of images with an EXIF rotation were drawn on; by default told from the data"

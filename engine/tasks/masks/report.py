@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageColor
+from PIL import Image
 from torch import Tensor
 
-from diptych.data.masks.legend import VOID, Legend, colour_of
+from diptych.data.masks.legend import Legend
+from diptych.data.masks.pictures import class_colours, tint
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.scores import describe, describe_weakest
@@ -51,17 +52,14 @@ def _judge_scores(scores: Row) -> Verdict:
 
 def overlays(source: Source, masks: Mapping[int, Tensor], legend: Legend, pixel_format: PixelFormat) -> dict[str, Any]:
     """Some images, with their true masks and their predicted ones laid over them. `masks` has both, by index."""
-    colours_c3 = np.zeros((VOID + 1, 3), np.uint8)  # void stays black
-    for number, code in enumerate(legend.codes):
-        own = ImageColor.getrgb(f"hsl({(210 + 137.5 * number) % 360:.0f}, 90%, {(50, 65, 35)[number // 4 % 3]}%)")
-        colours_c3[number] = colour_of(code) if legend.is_coloured else own
+    colours_c3 = class_colours(legend)
     rows: dict[str, list[str]] = {"image": [], "mask": [], "predicted": []}
     for index, masks_2hw in masks.items():
         if (image_hw3 := preview(source, index, pixel_format, LARGE_THUMBNAIL)) is None:
             continue
-        image = Image.fromarray(image_hw3).resize((masks_2hw.shape[2], masks_2hw.shape[1]))
-        tinted = [Image.blend(image, Image.fromarray(colours_c3[mask_hw]), 0.45) for mask_hw in masks_2hw.numpy()]
-        for row, picture in zip(rows.values(), [image, *tinted]):
-            row.append(whole_thumbnail(np.asarray(picture)))
+        image_hw3 = np.asarray(Image.fromarray(image_hw3).resize((masks_2hw.shape[2], masks_2hw.shape[1])))
+        tinted = [tint(image_hw3, mask_hw, colours_c3) for mask_hw in masks_2hw.numpy()]
+        for row, picture_hw3 in zip(rows.values(), [image_hw3, *tinted]):
+            row.append(whole_thumbnail(picture_hw3))
     colours = {name: "#" + bytes(colour).hex() for name, colour in zip(legend.names, colours_c3)}
     return {"overlays": rows if rows["image"] else {}, "colours": colours}

@@ -22,7 +22,7 @@ class MaskScores:
 
     def add(self, class_map: ClassMap) -> np.ndarray | None:
         """The true classes, if the image has a mask that can be used."""
-        if self.source.locate_mask(class_map.index) is None:
+        if not self.source.locate_masks(class_map.index):
             return None
         try:
             true_hw = self.legend.read(self.source, class_map.index, class_map.classes_hw.shape)

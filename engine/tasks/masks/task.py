@@ -13,7 +13,7 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings, Size
 from diptych.configs.settings import Settings, UserFlags, Values, fill
 from diptych.data.masks.legend import Legend
-from diptych.data.masks.survey import survey_masks
+from diptych.data.masks.survey import MASK_FLAGS, survey_masks
 from diptych.data.sources.source import Source, Splits
 from diptych.data.targets import read_masks
 from diptych.data.views.maker import ViewMaker
@@ -48,7 +48,8 @@ class Segmentation(ModelTask):
 
     def begin(self, draft: Draft, source: Source, start: RunStart) -> None:
         sides = [source, *filter(None, [self.splits.val])]
-        self.legend, typical = dist.on_master(lambda: survey_masks(sides, draft["void"]))
+        flags = [draft[name] for name in MASK_FLAGS]
+        self.legend, typical = dist.on_master(lambda: survey_masks(sides, *flags))
         rules.choose_for_segmenter(draft, source, start, typical, Segmenter.size_rule(draft.backbone))
         are_very_large = max(typical) > rules.LONGEST_WHOLE_SIDE  # and so are seen in parts, at their own scale
         self.window = draft["input_size"] if are_very_large else typical

@@ -136,7 +136,7 @@ def test_parquet_columns_give_masks_groups_and_other_labels(tmp_path):
     assert splits.all.groups[0] == splits.all.groups[1] != splits.all.groups[2]
     assert list(meaning(splits)) == ["000000", "000001", "000002"]
     assert np.array_equal(splits.all.read(2), decode(photo("2.png")))
-    store, row = splits.all.locate_mask(2)
+    [(store, row)] = splits.all.locate_masks(2)
     assert store.head(row, 1000) == mask("2.png")
     with pytest.raises(UserError, match="Did you mean 'grade'"):
         open_data([tmp_path], label_column="grad")

@@ -84,10 +84,20 @@ LAYOUTS = {
         f"gtFine/{{train,val,test}}/aachen/{CITY}_gtFine_{{color,labelIds,instanceIds}}.png",
         (3, 3, "", 9),
     ),
-    "a file for each band": ("p_{1,2}/p_{1,2}_B{02,03,8A}.tif", "", (6, 0, "", 0)),
-    "a folder for each band": ("B{02,03}/#.tif", "", (6, 0, "", 0)),
-    "bands in classes": ("{a,b}/#_{red,green}.png", "", (12, 0, "a b", 0)),
-    "colours as bands": ("{red,green,nir}/#.png", "", (9, 0, "", 0)),
+    "a file for each band": ("p_{1,2}/p_{1,2}_B{02,03,8A}.tiff", "", (2, 0, "", 0)),
+    "a folder for each band": ("B{02,03}/#.tiff", "", (3, 0, "", 0)),
+    "bands in classes": ("{a,b}/#_{red,green}.tiff", "", (6, 0, "a b", 0)),
+    "bands in patches in classes": ("{a,b}/p#/B{02,03}.tiff", "", (6, 0, "a b", 0)),
+    "bands with masks": ("s#_w{1,2}.tiff", "s#_mask.png", (3, 0, "", 3)),
+    "bands with a mask in each patch": ("p#/B{02,03}.tiff", "p#/mask.png", (3, 0, "", 3)),
+    "38-Cloud": ("train_{red,nir}/{red,nir}_patch_#.tiff", "train_gt/gt_patch_#.png", (3, 0, "", 3)),
+    "an image that lacks a band": ("#_ch{1,2}.tiff 7_ch1.tiff", "", (3, 0, "", 0)),
+    "wells are no bands": ("plate#_{A,B,C}0{1,2}.tiff", "", (18, 0, "", 0)),
+    "photographs are no bands": ("{a,b}/#_{red,green}.png", "", (12, 0, "a b", 0)),
+    "colours as bands": ("{red,green,nir}/#.tiff", "", (3, 0, "", 0)),
+    "images/ is no class": ("images/#.png depth/1#.png", "", (6, 0, "", 0)),
+    "samples are no classes": ("{a,b,c,d,e}/images/0.png", "", (5, 0, "", 0)),
+    "places are no classes": ("train/{bonn,ulm}/#.png val/{kiel,jena}/#.png", "", (6, 6, "", 0)),
     "classes of colours": ("{red,green}/#.png", "", (6, 0, "green red", 0)),
 }  # fmt: skip
 
@@ -141,7 +151,7 @@ def test_a_random_tree_gives_the_same_images_classes_and_splits_in_every_kind_of
         for index, (name, (_, _, mask)) in enumerate(meaning(splits).items()):
             assert np.array_equal(splits.all.read(index), decode(tree[name])), kind
             if mask:
-                store, row = splits.all.locate_mask(index)
+                [(store, row)] = splits.all.locate_masks(index)
                 assert store.head(row, 1 << 20) == tree[mask], kind
 
 
@@ -153,7 +163,7 @@ def test_a_random_tree_gives_the_same_images_classes_and_splits_in_every_kind_of
         ("VOC", "VOC/JPEGImages/11.jpg", "VOC/SegmentationClass/11.png"),
         ("cellpose", "w1_img.tif", "w1_masks.tif"),
         ("CamVid", "val/1.png", "val_labels/1_L.png"),
-        ("several masks each", "a/a(1).png", "a/a(1)_mask.png"),
+        ("several masks each", "a/a(1).png", "a/a(1)_mask.png + a/a(1)_mask_1.png"),
         (
             "Cityscapes",
             "leftImg8bit/val/aachen/aachen_000001_000019_leftImg8bit.png",
@@ -171,9 +181,6 @@ def test_an_image_is_paired_with_its_own_mask_of_classes(layout, image, mask, tm
         ("#.jpg #.png", "--exclude '*.png'"),
         ("{noisy,gt}/#.png", "--exclude 'gt/*'"),
         ("{a,b,c,d,e}/images/0.png", "likely samples"),
-        ("images/#.png depth/1#.png", "--include 'images/*'"),
-        ("p_{1,2}/B{02,03}.tif", "file of its own (B02, B03"),
-        ("s#_w{1,2}.tif", "--include '*w1*'"),
         ("train/{bonn,ulm}/#.png val/{kiel,jena}/#.png", "no name in common"),
         ("{train,val,extra}/a/#.png", "3 images such as extra/a/0.png lie beside the splits"),
     ],

@@ -22,9 +22,9 @@ def encode(array, name):
 
 
 def photo(name):
-    return encode(
-        np.random.default_rng(zlib.crc32(os.fsencode(name))).integers(256, size=(12, 12, 3), dtype="u1"), name
-    )
+    """In colour, but for a band, which is grey and ends in .tiff."""
+    size = (12, 12) if name.endswith(".tiff") else (12, 12, 3)
+    return encode(np.random.default_rng(zlib.crc32(os.fsencode(name))).integers(256, size=size, dtype="u1"), name)
 
 
 def mask(name):
@@ -104,7 +104,7 @@ def meaning(splits):
     sides = [side for side, part in parts.items() for _ in range(len(part or ()))] + ["unused"] * len(source)
 
     def inner(name):
-        return name and re.sub(r"^x\.(tar|zip|parquet)/", "", name)
+        return name and re.sub(r"\bx\.(tar|zip|parquet)/", "", name)
 
     return {
         inner(source.name(index)): (

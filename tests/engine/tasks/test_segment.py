@@ -79,7 +79,7 @@ def test_what_cannot_be_learned_from_is_refused_by_its_cause(tmp_path):
         (tmp_path / "sizes", {}, "images/003.png: it is 32 x 24 pixels, and its mask masks/003.png is 16 x 12"),
         (make_images(tmp_path / "none"), {}, "None of the 24 images of --data_path has a mask"),
         (make_masked(tmp_path / "blank", 4, mapped([0, 0, 0])), {}, "fewer than two values"),
-        (make_masked(tmp_path / "jpeg", 4, mapped(COLOURS), "masks/{}.jpg"), {}, "is a JPEG"),
+        (make_masked(tmp_path / "jpeg", 4, Image.fromarray, "masks/{}.jpg"), {}, "is a JPEG"),
         (make_masked(tmp_path / "good"), {"void": "black"}, "--void cannot be"),
         (tmp_path / "good", {"resize": "crop"}, "Leave out --resize"),
     ]:
