@@ -29,7 +29,6 @@ import measure
 import psutil
 
 from diptych.engine.auto.runs import plain_command
-from diptych.engine.commands.auto import START_UP_SECONDS
 from diptych.engine.store.run.checkpoint import NEWEST, load_checkpoint
 from diptych.engine.store.run.search_file import read_search
 from diptych.models.methods import METHODS
@@ -38,6 +37,7 @@ FLAGS = "--model ws_mini4 --input_size 16 --bs 8 --log_every 1 --save_every 3 --
 SMALL_VIT = "vit_tiny_patch16_224,embed_dim=24,depth=2,patch_size=4"
 RUNS = (*METHODS, "finetune", "segment", "auto")
 STEPS_PER_FAULT = 16
+START_UP_SECONDS = 8.0
 SECONDS_PER_FAULT = 8  # of a search's budget
 LEAST_BUDGET_SECONDS = 120  # with less, a search trains only one network
 PATIENCE = 180.0  # seconds

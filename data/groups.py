@@ -24,7 +24,6 @@ from diptych.data.sources.group_ids import NO_GROUP, group_id
 from diptych.data.sources.options import Options, compile_path_pattern
 from diptych.data.sources.source import Source
 from diptych.data.survey import digest_pixels, for_each_image
-from diptych.utils.hardware import usable_cores
 
 READING_SIDE = 4 * SIDE  # a JPEG with twice this short side or more is decoded at a reduced scale
 
@@ -35,19 +34,17 @@ class Groups:
     found: list[str]  # a sentence for each way in which images were joined; empty if every image stands alone
 
 
-def find_groups(sources: Sequence[Source], data: DataSettings, workers: int | None = None) -> Groups:
+def find_groups(sources: Sequence[Source], data: DataSettings, workers: int = 0) -> Groups:
     """Images of different sources get the same number if they are in one group. Collective.
 
-    The master reads every image, in `workers` processes: by default one for each core.
+    The master reads every image, in `workers` processes.
     """
     numbers, found = dist.on_master(lambda: _cached_or_found(sources, data, workers))
     ends = list(itertools.accumulate(map(len, sources)))
     return Groups([numbers[end - len(source) : end] for source, end in zip(sources, ends)], found)
 
 
-def _cached_or_found(
-    sources: Sequence[Source], data: DataSettings, workers: int | None
-) -> tuple[np.ndarray, list[str]]:
+def _cached_or_found(sources: Sequence[Source], data: DataSettings, workers: int) -> tuple[np.ndarray, list[str]]:
     sources = [source for source in sources if len(source)]
     if not sources:
         return np.zeros(0, np.int64), []
@@ -57,7 +54,6 @@ def _cached_or_found(
         numbers, found, unreadable = cached
         if not any(map(images.is_readable, unreadable)):  # a missing library may have been installed since
             return numbers, found
-    workers = usable_cores() if workers is None else workers
     is_stated = _join_stated(images, data, workers)
     wants_near_copies = not Options(group_column=data.group_column).groups_are_off
     unreadable = _join_copies(images, is_stated, wants_near_copies, workers)

@@ -12,6 +12,7 @@ from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
+from diptych.data.sources.stores import Store
 
 FORMAT_VERSION = 1
 NAMED_UP_TO = 20_000  # images; beyond, the record keeps only checksums, and changes are told without names
@@ -29,8 +30,10 @@ def fingerprint(source: Source) -> dict[str, Any]:
         "names": _checksum_names(source),
         "sizes": zlib.crc32(sizes.data),
         "labels": zlib.crc32(source.labels.tobytes()),
-        "probes": {source.name(index): _probe(source, index) for index in probed},
+        "probes": {source.name(index): _probe(*source.locate(index)) for index in probed},
     }
+    if len(source) and source.has_mask().all():
+        record["masks"] = _checksum_masks(source, probed)
     if len(source) <= NAMED_UP_TO:
         files = [[source.name(index) for index in range(len(source))], sizes.tolist(), source.labels.tolist()]
         record["files"] = base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
@@ -56,6 +59,8 @@ def describe_changes(old: dict[str, Any], source: Source) -> str | None:
     else:
         changes += _tell("modified", edited) or ["some files have another size"] * (old["sizes"] != new["sizes"])
         changes += ["some labels differ"] * (old["labels"] != new["labels"])
+    if not changes and "masks" in old.keys() & new.keys() and old["masks"] != new["masks"]:
+        changes.append("some masks were edited")
     changes += _tell("new among the classes", set(new["classes"]) - set(old["classes"]))
     changes += _tell("gone from the classes", set(old["classes"]) - set(new["classes"]))
     return "; ".join(changes) or None
@@ -78,8 +83,16 @@ def _checksum_names(source: Source) -> int:
     return checksum
 
 
-def _probe(source: Source, index: int) -> int:
-    store, row = source.locate(index)
+def _checksum_masks(source: Source, probed: list[int]) -> int:
+    """Of all their files' sizes, and of some contents."""
+    sizes = [
+        store.index.arrays["sizes"][row] for index in range(len(source)) for store, row in source.locate_masks(index)
+    ]
+    contents = [_probe(store, row) for index in probed for store, row in source.locate_masks(index)]
+    return zlib.crc32(np.array(sizes + contents, np.int64).data)
+
+
+def _probe(store: Store, row: int) -> int:
     try:
         return zlib.crc32(store.head(row, PROBE_BYTES))
     except Unreadable:

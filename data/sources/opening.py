@@ -21,13 +21,13 @@ from diptych.data.sources.index import TEST, TRAIN, UNUSED, VAL, Index
 from diptych.data.sources.layout.arrange import apply_options
 from diptych.data.sources.layout.pairing import stem_of
 from diptych.data.sources.layout.splits import choose_held_out
-from diptych.data.sources.layout.words import split_named, splits_among, words_of
 from diptych.data.sources.options import Options
 from diptych.data.sources.packed import open_packed
 from diptych.data.sources.scans.paths import Plan, make_plans
 from diptych.data.sources.scans.scanning import scan
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.stores import Store, open_store
+from diptych.data.sources.words import split_named, splits_among, words_of
 
 log = logging.getLogger("diptych")
 

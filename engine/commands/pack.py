@@ -19,6 +19,7 @@ from diptych.configs.settings import UserFlags
 from diptych.data.decoding import tiles
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.decoding.readings import notes_of, reading_for
+from diptych.data.dicom_groups import dicom_groups
 from diptych.data.images import open_images
 from diptych.data.masks.legend import Legend
 from diptych.data.masks.survey import MASK_FLAGS, survey_masks
@@ -26,6 +27,7 @@ from diptych.data.outputs import make_output_folder, refuse_data_folder
 from diptych.data.pixels import describe_notes, find_channels
 from diptych.data.skipped import MAX_SHARE, SkipList, printable
 from diptych.data.sources.containers.listing import OUTPUT_MARKER
+from diptych.data.sources.group_ids import NO_GROUP
 from diptych.data.sources.index import MAGIC, MASK, TRAIN, Index, IndexBuilder
 from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, PIXELS_FILE
 from diptych.data.sources.source import Source, Splits
@@ -69,9 +71,11 @@ def run(asked: UserFlags) -> PackedCopy:
         raise UserError("pack uses every core from one process. Start it with python, not torchrun.")
     out = Path(asked["out"])
     tile = asked.get("tile")
-    splits = open_images(asked.section(DataSettings))
+    data = asked.section(DataSettings)
+    splits = open_images(data)
     size = asked.get("pack_size") or tile or max(DEFAULT_SIZE, math.ceil(max(asked.get("input_size", [0])) * 8 / 7))
     workers = asked.get("dataloader_workers", hardware.usable_cores())
+    splits = dataclasses.replace(splits, all=_with_dicom_groups(splits.all, data.group_column, workers))
     log.info("Channels and range: each image keeps its own bands and depth.")
     legend = _find_legend(asked, splits.all)
     # The copy cannot hold a file's other readings, so one is chosen here. Scenes are too large to sample for it.
@@ -98,6 +102,16 @@ def run(asked: UserFlags) -> PackedCopy:
         f"{index.arrays['sizes'].sum() / 1e6:,.1f} MB. Use them with --data_path {out}"
     )
     return PackedCopy(out, len(index), skipped.reasons)
+
+
+def _with_dicom_groups(source: Source, group_column: str | None, workers: int) -> Source:
+    """The copy has no headers, so it must state the patients that they name."""
+    groups_n, origin = dicom_groups([source], group_column, workers)
+    if (groups_n == NO_GROUP).all():
+        return source
+    if source.groups is not None:
+        groups_n = np.where(source.groups == NO_GROUP, groups_n, source.groups)
+    return dataclasses.replace(source, groups=groups_n, groups_from=source.groups_from or origin)
 
 
 def _find_legend(asked: UserFlags, source: Source) -> Legend | None:

@@ -15,6 +15,7 @@ from diptych.data.skipped import printable
 from diptych.data.sources.source import Source, Splits
 from diptych.data.targets import TooFewLabels
 from diptych.engine.evaluation.sampling import FOLDS, fold_masks, hold_out, place_in_class
+from diptych.utils import hardware
 
 log = logging.getLogger("diptych")
 
@@ -51,7 +52,7 @@ def groups_of(source: Source) -> np.ndarray:
 
 def with_groups(sources: list[Source], data: DataSettings) -> tuple[list[Source], list[str]]:
     """The sources with their groups numbered alike, and sentences on what was found. Collective."""
-    found = find_groups(sources, data)
+    found = find_groups(sources, data, hardware.usable_cores())
     return [dataclasses.replace(source, groups=numbers) for source, numbers in zip(sources, found.numbers)], found.found
 
 

@@ -7,7 +7,7 @@ from conftest import ROOT
 from diptych.configs.arguments import parse
 from diptych.configs.errors import UserError
 from diptych.configs.settings import FLAGS
-from diptych.configs.yaml_files import read_recipe, recipe_names
+from diptych.configs.yaml_files import find_recipe, read_recipe, recipe_names
 
 CLEAN = "base_lr: 0.001\nopt: adamw\nsbn: true\ncrop: [0.5, 1]\n"
 
@@ -72,7 +72,7 @@ def test_flags_beat_the_recipe_and_a_length_displaces_another():
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_every_recipe_is_valid_and_headed(name):
-    assert "method" in read_recipe(name) and next(ROOT.glob(f"configs/*/{name}.yaml")).read_text().startswith("# ")
+    assert "method" in read_recipe(name) and find_recipe(name).read_text().startswith("# ")
 
 
 def test_torchrun_passes_every_flag_on_and_the_docs_name_it():

@@ -49,7 +49,7 @@ def places(tmp_path_factory):
     torch.manual_seed(0)
     make_run(folder / "classifier", classes=["a", "b"], pixel_range=None)
     make_run(folder / "resnet", "resnet18")
-    masked = make_masked(folder / "masked", 5)
+    masked = make_masked(folder / "masked", 6)
     diptych.segment(exp_dir=folder / "segmenter", data_path=masked, **TRAINING)
     weights = {"W": folder / "classifier", "RESNET": folder / "resnet", "SEGMENTER": folder / "segmenter"}
     return {"DATA": make_images(folder / "data", 6), "MASKED": masked, **weights}
@@ -77,6 +77,8 @@ def test_a_users_file_survives_in_the_place_of_each_output(command, flags, place
     before = start_anew()
     getattr(diptych, command)(**flags)
     written = [path for path in sorted(set(out.rglob("*")) - before) if path.is_file()]
+    if command == "linear":  # what was trained is never replaced unasked
+        (out / "head.pth").unlink()
     getattr(diptych, command)(**flags)  # again, over its own output
     assert written and not [path for path in written if path.name.endswith(".partial")]
 

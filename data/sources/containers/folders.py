@@ -12,7 +12,7 @@ from diptych.data.decoding.formats import is_clutter, suffix_of
 from diptych.data.sources.containers.kinds import FORMATS, IMAGE, PARQUET_SUFFIX, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES, OUTPUT_NAMES, Listing, is_output_folder
 from diptych.data.sources.index import TRAIN, VAL, IndexBuilder, stamp
-from diptych.data.sources.layout.words import split_of_path
+from diptych.data.sources.words import split_of_path
 
 _AT_ONCE = 500  # files, so that progress still shows on slow storage
 

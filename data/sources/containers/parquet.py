@@ -13,13 +13,13 @@ from diptych.data.sources.containers.folders import relative_name
 from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder
-from diptych.data.sources.layout.words import is_mask_name, split_named
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides, as_text, simplify
 from diptych.data.sources.tables.class_columns import find_class_columns, holds_flags
 from diptych.data.sources.tables.formats import import_pyarrow
 from diptych.data.sources.tables.header import LABEL_HEADERS, SPLIT_HEADERS
 from diptych.data.sources.tables.identities import find_group_column, names_identity
+from diptych.data.sources.words import is_mask_name, split_named
 
 _COLUMNS = ("blocks", "offsets", "is_mask")  # a block is one column of one row group, and is read whole
 _PATH_HEADERS = ("path", "filename", "filepath", "imagepath")

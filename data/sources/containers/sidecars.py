@@ -11,11 +11,11 @@ import numpy as np
 from diptych.configs.errors import UserError, suggest
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.index import Index
-from diptych.data.sources.layout.words import is_image_name, is_mask_name, words_of
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import as_text
 from diptych.data.sources.tables.identities import find_group_column, names_identity
 from diptych.data.sources.tables.text import decode_text
+from diptych.data.sources.words import is_image_name, is_mask_name, words_of
 
 MAX_SIDECAR = 1 << 20  # bytes
 LABEL_KEYS = ("cls", "label", "class")

@@ -14,12 +14,12 @@ from diptych.data.sources.layout.classes import find_classes, find_spare_classes
 from diptych.data.sources.layout.mask_kinds import choose_masks
 from diptych.data.sources.layout.masks import find_masks, is_images_folder
 from diptych.data.sources.layout.masks_beside import Pairs
+from diptych.data.sources.layout.metadata import apply_metadata
 from diptych.data.sources.layout.selection import label_by_pattern, leave_out_rows, matching, select
 from diptych.data.sources.layout.splits import find_splits, mark_spare_folders, write_sides
 from diptych.data.sources.layout.tree import Folder, count_images, make_folders
 from diptych.data.sources.options import Options
 from diptych.data.sources.stores import open_store
-from diptych.data.sources.tables.metadata import apply_metadata
 
 _MANY_CLASSES = 5
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from diptych.data.sources.layout.content import are_bands
 from diptych.data.sources.layout.pairing import stem_of
 from diptych.data.sources.layout.tree import Folder, Parts
-from diptych.data.sources.layout.words import is_mask_name
 from diptych.data.sources.stores import Store
+from diptych.data.sources.words import is_mask_name
 
 _BAND = re.compile(
     r"(?:(?<![a-z0-9])(?:b\d\d?a?|[rgb]|red|green|blue|yellow|nir|swir\d?|vv|vh|hh|hv"

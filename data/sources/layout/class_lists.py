@@ -14,7 +14,7 @@ import numpy as np
 
 from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import CLASS_LISTS, Listing
-from diptych.data.sources.layout.words import split_named
+from diptych.data.sources.words import split_named
 
 _LEVELS = 4  # of folders in which a list is looked for, from the mask's own upwards
 _MOST_LINES = 4096

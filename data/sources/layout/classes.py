@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.layout.tree import Folder, Parts, children, common_depth, count_images
-from diptych.data.sources.layout.words import is_part_name, is_plain_name, split_named
 from diptych.data.sources.spelling import unify
+from diptych.data.sources.words import is_part_name, is_plain_name, split_named
 
 _STRAY_SHARE = 0.05  # so few loose images beside a folder, such as a preview, do not stop it from being a wrapper
 _UNLABELLED = {"unlabeled", "unlabelled"}

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.layout.content import are_strokes_of
 from diptych.data.sources.layout.pairing import sample_key, stem_of
-from diptych.data.sources.layout.words import MASK_WORDS, SPLIT_WORDS, words_of
 from diptych.data.sources.stores import Store
+from diptych.data.sources.words import MASK_WORDS, SPLIT_WORDS, words_of
 
 _BEST, _PLAIN, _OTHER_FORM, _NO_MASK = range(4)
 _FORMS = {

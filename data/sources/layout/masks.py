@@ -8,8 +8,8 @@ from diptych.data.sources.layout.content import look_like_masks
 from diptych.data.sources.layout.masks_beside import MAX_LOOKS, Masks, find_masks_beside
 from diptych.data.sources.layout.pairing import Pairing, stem_of
 from diptych.data.sources.layout.tree import Folder, Parts, common_depth, count_images
-from diptych.data.sources.layout.words import is_image_name, is_mask_name, is_plain_name, split_named
 from diptych.data.sources.stores import Store
+from diptych.data.sources.words import is_image_name, is_mask_name, is_plain_name, split_named
 
 
 def find_masks(folders: list[Folder], store: Store) -> Masks:

@@ -9,8 +9,8 @@ from diptych.data.sources.layout.bands import is_band_name
 from diptych.data.sources.layout.content import are_masks_of, look_like_masks
 from diptych.data.sources.layout.pairing import keys_of_image, sample_key, shape_of, stem_of, tokens_of
 from diptych.data.sources.layout.tree import Folder, Parts, count_images
-from diptych.data.sources.layout.words import IMAGE_WORDS, MASK_WORDS, is_mask_name
 from diptych.data.sources.stores import Store
+from diptych.data.sources.words import IMAGE_WORDS, MASK_WORDS, is_mask_name
 
 Pairs = list[tuple[int, int]]  # the rows of a mask and of its image
 MAX_LOOKS = 8  # kinds of file whose pixels are looked at in vain, the commonest first

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 from diptych.data.sources.layout.tree import Folder, Parts
-from diptych.data.sources.layout.words import IMAGE_WORDS, MASK_WORDS, is_image_name, is_mask_name, split_named
+from diptych.data.sources.words import IMAGE_WORDS, MASK_WORDS, is_image_name, is_mask_name, split_named
 
 # Besides the words for images and masks, these say what kind of file it is, and not what it shows.
 _ROLE_WORDS = MASK_WORDS | IMAGE_WORDS | {"sat", "cp", "ground", "color", "colour", "leftimg"}

@@ -6,7 +6,7 @@ import numpy as np
 
 from diptych.data.sources.index import TEST, TRAIN, UNUSED, Index
 from diptych.data.sources.layout.tree import Folder, children, common_depth, count_images
-from diptych.data.sources.layout.words import is_plain_name, splits_among
+from diptych.data.sources.words import is_plain_name, splits_among
 
 _SEARCH_DEPTH = 4  # levels below the top at which splits are looked for, as in bottle/train/ and bottle/test/
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.containers.kinds import ARCHIVE_SUFFIXES, PARQUET_SUFFIX
 from diptych.data.sources.index import TRAIN, UNUSED
-from diptych.data.sources.layout.words import (
+from diptych.data.sources.words import (
     SHARD_WORDS,
     SPLIT_WORDS,
     is_image_name,

@@ -11,8 +11,8 @@ from diptych.data.decoding.formats import is_clutter, suffix_of
 from diptych.data.sources.containers.kinds import FORMATS, PARQUET_SUFFIX, TABLE_SUFFIXES, is_archive
 from diptych.data.sources.containers.listing import METADATA_FILES
 from diptych.data.sources.index import TRAIN
-from diptych.data.sources.layout.words import is_image_name, is_mask_name, splits_among
 from diptych.data.sources.packed import INDEX_FILE
+from diptych.data.sources.words import is_image_name, is_mask_name, splits_among
 
 _MANY = ("archives", "parquet", "files")  # all paths of such a kind make one index
 _LISTS = (*TABLE_SUFFIXES, "txt", "lst", "list")

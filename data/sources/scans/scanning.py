@@ -18,9 +18,9 @@ from diptych.data.sources.index import Index
 from diptych.data.sources.layout.arrange import arrange
 from diptych.data.sources.layout.selection import matching
 from diptych.data.sources.options import Options
+from diptych.data.sources.scans.lists import list_table
 from diptych.data.sources.scans.paths import Plan
 from diptych.data.sources.tables.formats import import_pyarrow
-from diptych.data.sources.tables.lists import list_table
 
 MAX_PREVIEWS = 100  # with more loose images than this, the archives beside them are not even opened
 _MAX_TEASERS = 10

@@ -1,1 +1,1 @@
-"""Tables that name images: lists of paths, and the metadata files beside images."""
+"""Tables of any format: their rows, and which column says what."""

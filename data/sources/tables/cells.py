@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from diptych.data.sources.index import DEV, HOLDOUT, TEST, TRAIN, UNUSED, VAL, Index
-from diptych.data.sources.layout.words import SPLIT_WORDS, words_of
 from diptych.data.sources.spelling import spelling_key, unify
+from diptych.data.sources.words import SPLIT_WORDS, words_of
 
 NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
 NO_LABEL |= {"#ref!", "#value!", "#name?", "#div/0!", "#num!", "#null!"}  # what a failed formula leaves

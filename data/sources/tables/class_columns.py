@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from diptych.data.sources.layout.words import SPLIT_WORDS
 from diptych.data.sources.tables.cells import NO_LABEL
+from diptych.data.sources.words import SPLIT_WORDS
 
 _WORDS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0}
 _MAX_ZERO_ROWS = 0.1  # a larger share of rows with nothing but 0 is likely a class of its own

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from diptych.configs.errors import UserError, suggest
 from diptych.data.sources.index import TRAIN
-from diptych.data.sources.layout.words import is_mask_name
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides, simplify
 from diptych.data.sources.tables.class_columns import ClassColumns, find_class_columns, holds_flags
@@ -20,6 +19,7 @@ from diptych.data.sources.tables.header import (
 )
 from diptych.data.sources.tables.identities import find_group_column, names_identity
 from diptych.data.sources.tables.rows import IsKey, Row, Table
+from diptych.data.sources.words import is_mask_name
 
 _MAX_SPLITS = 6
 _NEARLY_ALL = 0.9

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from diptych.data.sources.layout.words import SPLIT_WORDS
 from diptych.data.sources.tables.cells import NO_LABEL, YES_OR_NO, simplify
+from diptych.data.sources.words import SPLIT_WORDS
 
 _PEOPLE = ("patient", "subject", "participant", "donor")
 # The coarsest first: a patient has several studies, and a study several lesions.

@@ -38,6 +38,7 @@ log = logging.getLogger("diptych")
 
 MARK = "Diptych mask"  # the key of a text in each file, whose value is the format's version and the pixels' checksum
 FORMAT_VERSION = 1
+CLASS_LIST = "classes.csv"  # with which the masks keep their names when they are read as data
 
 
 class MaskHead(PixelHead):
@@ -81,12 +82,14 @@ def write_masks(model: Model, source: Source, asked: UserFlags) -> PredictedMask
     out = Path(asked["out"])
     dist.on_master(lambda: refuse_data_folder(out, asked["data_path"]))
     targets = [copy_path(out, source.name(index)) for index in range(len(source))]
-    check_outputs([Output(path, _is_own) for path in dist.on_master(lambda: _existing(out, targets))], asked)
+    head = model.head
+    assert isinstance(head, MaskHead)
+    class_list = head.legend.to_class_list().encode()
+    named = [Output(out / CLASS_LIST, lambda path: path.read_bytes() == class_list)] * bool(head.legend.class_names)
+    check_outputs([Output(path, _is_own) for path in dist.on_master(lambda: _existing(out, targets))] + named, asked)
     for path in targets:
         watch(path, _is_own)
 
-    head = model.head
-    assert isinstance(head, MaskHead)
     scores = MaskScores(head.legend, source)
     written: list[int] = []
 
@@ -103,6 +106,8 @@ def write_masks(model: Model, source: Source, asked: UserFlags) -> PredictedMask
     indices = sorted(index for part in dist.gather_object(written) for index in part)
     if not indices:
         raise none_readable(source)
+    if named:
+        dist.on_master(lambda: _write_class_list(out / CLASS_LIST, class_list))
     model.predictor.samples = len(indices)
     metrics = model.predictor.finish("predict", _score_known(scores, source, asked))
     log.info(f"Wrote {len(indices):,} masks into {out}")
@@ -140,6 +145,11 @@ def _write(legend: Legend, class_map: ClassMap, path: Path) -> None:
         raise write_error(path, error) from None
     with atomic_write(path) as file:
         image.save(file, "PNG", pnginfo=notes)
+
+
+def _write_class_list(path: Path, content: bytes) -> None:
+    with atomic_write(path) as file:
+        file.write(content)
 
 
 def _is_own(path: Path) -> bool:

@@ -14,7 +14,7 @@ from diptych.configs.errors import UserError
 from diptych.data.sources.group_ids import group_id
 from diptych.data.sources.opening import open_data
 from diptych.data.sources.options import Options
-from diptych.data.sources.tables.lists import list_table
+from diptych.data.sources.scans.lists import list_table
 from diptych.data.targets import with_classes
 
 PIXELS = photo("x.png")

@@ -186,3 +186,17 @@ def test_the_losses_equal_their_definitions_and_ignore_void():
     scores = [2 * soft[c][masks[0] == c].sum() / (soft[c].sum() + (masks == c).sum()) for c in (0, 1, 3)]
     torch.testing.assert_close(dice, 1 - torch.stack(scores).mean())
     assert mask_losses(logits, torch.full_like(masks, 255)) == (0, 0)
+
+
+def test_predicted_masks_keep_their_names_and_a_finished_run_notices_edited_masks(tmp_path):
+    data = make_masked(tmp_path / "data")
+    (data / "classes.txt").write_text("background\napple\nplum\n")
+    flags = {"exp_dir": tmp_path / "run", "data_path": data, "model": "mini4", "max_steps": 1, "bs": 4}
+    assert "val_iou_plum" in diptych.segment(**flags).scores
+    for _ in range(2):
+        diptych.predict(data_path=data / "images", init_weight=tmp_path / "run", out=tmp_path / "out")
+    assert (tmp_path / "out/classes.csv").read_text() == "value,name\n0,background\n1,apple\n2,plum\n"
+    for path in data.glob("masks/*"):
+        Image.open(path).transpose(Image.FLIP_LEFT_RIGHT).save(path)
+    with pytest.raises(diptych.UserError, match="some masks were edited"):
+        diptych.segment(**flags)

@@ -13,7 +13,7 @@ import diptych
 from conftest import assert_same_run, run_main
 from diptych.configs.errors import UserError
 from diptych.engine.export import to_onnx, to_timm
-from diptych.engine.export.base import Model
+from diptych.engine.export.base import Exportable
 from diptych.engine.store.weights import DownloadFailed, read_weights
 
 VIT = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 40, "patch_size": 8}
@@ -147,7 +147,7 @@ def exportable(folder, features="last"):
     encoder, settings = opened(folder, input_size=(16, 24))
     stated = {"mean": list(settings["mean"]), "std": list(settings["std"]), "size": settings["input_size"]}
     unstated = {"head": None, "classes": [], "pixel_range": None, "method": None}
-    return Model(settings["model"], encoder, stem="standard", channels=3, features=features, **stated, **unstated)
+    return Exportable(settings["model"], encoder, stem="standard", channels=3, features=features, **stated, **unstated)
 
 
 @pytest.mark.parametrize("kind", ["dinov2", "registers", "dinov3"])

@@ -14,8 +14,8 @@ from diptych.data.sources.containers.folders import Entries, Walk
 from diptych.data.sources.index import IndexBuilder, encode_name, strings
 from diptych.data.sources.layout.pairing import stem_of
 from diptych.data.sources.layout.selection import matching
-from diptych.data.sources.layout.words import is_mask_name, split_named, split_of_path
 from diptych.data.sources.options import Options
+from diptych.data.sources.words import is_mask_name, split_named, split_of_path
 
 ID_DEPTH = 4  # levels of folders below a list in which its ids are looked for
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d")  # as a spreadsheet shows a number of 12 digits or more

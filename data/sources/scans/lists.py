@@ -10,15 +10,15 @@ from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.containers.kinds import FORMATS
 from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder, stamp
-from diptych.data.sources.layout.words import splits_among
 from diptych.data.sources.options import Options
+from diptych.data.sources.scans.locating import Ids, Respeller, find_base
 from diptych.data.sources.tables.cells import Labels, Sides
 from diptych.data.sources.tables.columns import Columns
 from diptych.data.sources.tables.formats import open_tables
 from diptych.data.sources.tables.header import NoImages
-from diptych.data.sources.tables.locating import Ids, Respeller, find_base
 from diptych.data.sources.tables.repeated_rows import merge_repeated_rows
 from diptych.data.sources.tables.rows import IsKey, Table, read_table_file
+from diptych.data.sources.words import splits_among
 
 
 def list_table(path: str, options: Options) -> Listing:
