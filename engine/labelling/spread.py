@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn.cluster import KMeans, kmeans_plusplus
+from sklearn.cluster import KMeans
 from torch import Tensor
 
 from diptych.engine.evaluation.features import BLOCK, mean_and_scale, principal_axes
@@ -17,7 +17,7 @@ from diptych.engine.evaluation.features import BLOCK, mean_and_scale, principal_
 AXES = 32
 AXES_IMAGES = 4096  # on which they are found
 ITERATIONS = 20
-TRIALS = 5  # for each new centre, of which the one that brings the images closest is kept
+MOST_RESTARTS, PAIRS_FOR_RESTARTS = 10, 5_000_000  # of an image and a centre; one start may miss a small cluster
 TRIES = 30  # in a cluster, for an image that is no copy
 SAME_FEATURES = 0.995  # a cosine
 
@@ -43,10 +43,10 @@ def choose(
 ) -> list[int]:
     """Up to `count` rows of the pool, from the largest cluster on. `accept` may turn a row down, as a copy.
 
-    Each labelled image holds a cluster in place, so the new ones lie where there is no label yet.
+    There is one more cluster for each labelled image, and those that hold one are passed over.
     """
-    centres_ck = _centres(pool_nk, labelled_mk, count, int(rng.integers(2**31)))
-    similarity_n, cluster_n = _closest(pool_nk, torch.cat([centres_ck, labelled_mk]))
+    centres_ck = _centres(torch.cat([pool_nk, labelled_mk]), count + len(labelled_mk), int(rng.integers(2**31)))
+    similarity_n, cluster_n = _closest(pool_nk, centres_ck)
     covered_n, _ = _closest(pool_nk, labelled_mk)  # the cosine to the nearest image that has a label or will get one
     chosen: list[int] = []
 
@@ -58,8 +58,9 @@ def choose(
         covered_n[row] = 1
         return taken
 
-    sizes_c = torch.bincount(cluster_n, minlength=count)[:count]
-    for cluster in sizes_c.argsort(descending=True, stable=True).tolist():
+    sizes_c = torch.bincount(cluster_n, minlength=len(centres_ck))
+    sizes_c[_closest(labelled_mk, centres_ck)[1]] = -1
+    for cluster in sizes_c.argsort(descending=True, stable=True)[:count].tolist():
         members = torch.where(cluster_n == cluster)[0]
         any(take(row) for row in members[similarity_n[members].argsort(descending=True, stable=True)][:TRIES].tolist())
     while len(chosen) < count and covered_n.min() < SAME_FEATURES:  # for the clusters that had only copies
@@ -67,17 +68,11 @@ def choose(
     return chosen
 
 
-def _centres(pool_nk: Tensor, labelled_mk: Tensor, count: int, seed: int) -> Tensor:
-    """Of k-means. Each labelled image is a further centre, and weighs so much that it stays in place."""
-    gaps_n = (1 - _closest(pool_nk, labelled_mk)[0]).clamp(min=1e-6).numpy()
-    first_ck, _ = kmeans_plusplus(
-        pool_nk.numpy(), count, sample_weight=gaps_n, random_state=seed, n_local_trials=TRIALS
-    )
-    clustering = KMeans(count + len(labelled_mk), init=np.concatenate([first_ck, labelled_mk]), max_iter=ITERATIONS)
-    weights = np.repeat([1, 100 * len(pool_nk)], [len(pool_nk), len(labelled_mk)])
+def _centres(points_nk: Tensor, count: int, seed: int) -> Tensor:
+    restarts = int(np.clip(PAIRS_FOR_RESTARTS // (len(points_nk) * count), 1, MOST_RESTARTS))
     with warnings.catch_warnings(action="ignore"):  # copies leave some clusters empty
-        clustering.fit(np.concatenate([pool_nk, labelled_mk]), sample_weight=weights)
-    return F.normalize(torch.from_numpy(clustering.cluster_centers_[:count]), dim=1)
+        clustering = KMeans(count, n_init=restarts, max_iter=ITERATIONS, random_state=seed).fit(points_nk.numpy())
+    return F.normalize(torch.from_numpy(clustering.cluster_centers_), dim=1)
 
 
 def _closest(pool_nk: Tensor, centres_ck: Tensor) -> tuple[Tensor, Tensor]:
