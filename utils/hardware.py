@@ -165,11 +165,6 @@ def _calls_avg_pool2d(layer_class: type) -> bool:
     return any("avg_pool2d" in method.__code__.co_names for _, method in methods)
 
 
-def float64_device() -> torch.device:
-    """For the work that needs double precision, which Apple's GPU lacks."""
-    return torch.device("cpu") if dist.get_device().type == "mps" else dist.get_device()
-
-
 def weight_dtype(precision: str) -> torch.dtype:
     if precision == "fp64" and dist.get_device().type == "mps":
         raise UserError("Apple's GPU has no fp64. Choose another --precision, or set DIPTYCH_DEVICE=cpu.")

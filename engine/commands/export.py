@@ -88,9 +88,11 @@ def _move(staged: Path, out: Path, target: Target) -> None:
             else:  # that of an earlier export would describe another model
                 (out / name).unlink(missing_ok=True)
         return
-    if to_onnx.weights_path(staged).exists():
-        put_in_place(to_onnx.weights_path(staged), to_onnx.weights_path(out))
-        log.info(
-            f"The weights are in {to_onnx.weights_path(out).name}. Keep that file beside the model, under that name."
-        )
+    staged_weights, weights = to_onnx.weights_path(staged), to_onnx.weights_path(out)
+    has_weights_file = staged_weights.exists()
+    if has_weights_file:
+        put_in_place(staged_weights, weights)
+        log.info(f"The weights are in {weights.name}. Keep that file beside the model, under that name.")
     put_in_place(staged, out)
+    if target is to_onnx and not has_weights_file:  # the gigabytes of the export that was just replaced
+        weights.unlink(missing_ok=True)

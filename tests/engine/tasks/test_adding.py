@@ -40,7 +40,7 @@ def test_a_task_is_one_folder_and_one_line(tmp_path):
     for path in make_images(tmp_path / "images", 60).glob("a/*"):
         Image.open(path).point(lambda value: value // 3).save(path)
 
-    command = [sys.executable, "-c", USE, *map(str, TINY)]
+    command = [sys.executable, "-c", USE, *map(str, TINY), "--base_lr", "0.5"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     grades = [float(grade) for grade in re.findall(r"^(?:000.png|ONNX|Python) (\S+)$", done.stdout, re.MULTILINE)]
