@@ -65,7 +65,8 @@ def run(asked: UserFlags) -> Scores:
     model.release()
     metrics = model.predictor.finish("linear", found) | on_test | {"effective_rank": classifier.effective_rank}
     verdict = _judge(metrics, recalls, split, out)
-    log.info(printable("\n".join([verdict.headline, *verdict.findings])))
+    for sentence in (verdict.headline, *verdict.findings):
+        log.info(printable(sentence))
     pages = [output.path for output in _report_pages(asked)]
     for path in pages:
         dist.on_master(functools.partial(_write_report, path, asked, verdict, split, classifier, scored, model))

@@ -14,6 +14,7 @@ from diptych.data.images import open_images
 from diptych.engine.inference.building import PIXELS, build_frozen, in_full_precision, prepare_for_inference
 from diptych.engine.inference.encoder import Encoder
 from diptych.engine.inference.model import Model
+from diptych.engine.inference.packed_weights import pack_weights
 from diptych.engine.inference.predictor import Predictor
 from diptych.engine.store.weights import Weights, read_weights
 from diptych.engine.tasks import task_of
@@ -38,7 +39,11 @@ def load_model(asked: UserFlags, device_name: Any) -> Model:
         flags = task.encoder_flags(asked, weights)
         network, inputs = build_frozen(flags, weights, None, hardware.weight_dtype(compute.precision))
         model = Model(prepare_for_inference(network, device), Predictor(inputs, compute, device=device))
-        return task.with_head(model, weights)
+        model = task.with_head(model, weights)
+    assert model.head is not None
+    pack_weights(model.encoder)
+    pack_weights(model.head)
+    return model
 
 
 def _read(asked: UserFlags) -> Weights:
