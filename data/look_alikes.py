@@ -48,7 +48,7 @@ def find_turned_look_alikes(sketches: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def _all_turns(shadings_nd: np.ndarray) -> np.ndarray:
     """The shading of each `turn_square`. A flip changes the sign of every other cosine."""
-    signs, ones = np.resize(np.float32([1, -1]), FREQUENCIES), np.ones(FREQUENCIES, np.float32)
+    signs, ones = np.resize(np.array([1, -1], np.float32), FREQUENCIES), np.ones(FREQUENCIES, np.float32)
     signs_4hw = np.array([np.outer(rows, columns) for rows in (ones, signs) for columns in (ones, signs)])
     flipped_n4hw = shadings_nd.astype(np.float32).reshape(-1, 1, FREQUENCIES, FREQUENCIES) * signs_4hw
     return np.concatenate([flipped_n4hw, flipped_n4hw.swapaxes(2, 3)], axis=1).reshape(-1, 8, FREQUENCIES**2)

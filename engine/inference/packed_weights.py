@@ -21,11 +21,10 @@ def pack_weights(network: nn.Module) -> None:
         return
     layer: Any
     for layer in network.modules():
-        if type(layer) is nn.Linear:
+        kind = type(layer)  # a subclass may compute something else
+        if kind is nn.Linear:
             layer.forward = _PackedLayer(layer).linear
-        elif (
-            type(layer) in (nn.Conv2d, Conv2d) and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-        ):
+        elif kind in (nn.Conv2d, Conv2d) and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
             layer._conv_forward = _PackedLayer(layer).convolve
 
 
