@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-lowest test-gpu check-gpu lint
+.PHONY: setup demo test test-quick test-lowest test-gpu check-gpu lint
 
 setup: $(VENV)/.ready
 
@@ -17,7 +17,14 @@ demo: setup
 	$(BIN)/python main.py --config demo --exp_dir runs/demo
 
 test: setup
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+# Under two minutes on two cores: the mathematics, the readers, the stored formats, and the main commands end to end.
+test-quick: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal tests/configs tests/utils tests/data/decoding \
+	  tests/data/masks tests/data/sources tests/data/test_groups.py tests/models/test_losses.py tests/engine/report \
+	  tests/engine/evaluation/test_intervals.py tests/engine/evaluation/test_splits.py tests/engine/commands/test_frozen.py \
+	  tests/test_layout.py tests/test_releases.py tests/test_tutorial.py
 
 # The tests in an environment of their own, where each "name>=X.Y" that we declare becomes "name==X.Y.*".
 test-lowest:

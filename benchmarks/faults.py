@@ -117,7 +117,7 @@ class Run:
         return family
 
     def is_saving(self) -> bool:
-        return (self.folder / f".{NEWEST}.partial").exists()
+        return any(self.folder.glob(f".{NEWEST}.*partial"))
 
     def interrupt(self, number: int, target: str, during_save: bool, rng: random.Random) -> bool:
         """Returns whether a checkpoint was half written at that moment."""

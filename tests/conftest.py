@@ -1,5 +1,6 @@
 """Real processes for the tests. They fork from a server that has done the slow imports once."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -26,9 +27,7 @@ if not os.environ.get("DIPTYCH_TEST_GPU"):
 os.environ["OMP_NUM_THREADS"] = "1"  # also for commands called in this process: tests run side by side
 torch.set_num_threads(1)
 FORK = multiprocessing.get_context("forkserver")
-FORK.set_forkserver_preload(
-    ["conftest", "timm", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure", "diptych.main"]
-)
+FORK.set_forkserver_preload(["preloaded"])
 TINY = ("--model", "ws_mini4", "--input_size", 16, "--bs", 8, "--bn_group_size", 2, "--log_every", 1)
 TINY_VIT = "vit_tiny_patch16_224,embed_dim=24,depth=2,patch_size=4"
 
@@ -36,6 +35,10 @@ TINY_VIT = "vit_tiny_patch16_224,embed_dim=24,depth=2,patch_size=4"
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the imports' million objects need no collecting
 
 
 @dataclass

@@ -146,7 +146,7 @@ def exportable(folder, features="last"):
     """At another size than the model's own, so that its positions must be resized."""
     encoder, settings = opened(folder, input_size=(16, 24))
     stated = {"mean": list(settings["mean"]), "std": list(settings["std"]), "size": settings["input_size"]}
-    unstated = {"head": None, "classes": [], "pixel_range": None, "method": None}
+    unstated = {"head": None, "pixel_range": None, "method": None}
     return Exportable(settings["model"], encoder, stem="standard", channels=3, features=features, **stated, **unstated)
 
 
