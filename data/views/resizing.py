@@ -46,11 +46,11 @@ def squash(image: np.ndarray, size: Size, exact: bool = False) -> np.ndarray:
     """
     if image.shape[:2] == size:
         return image
-    pixels_hwc = torch.tensor(np.ascontiguousarray(image))
-    if exact and image.dtype == np.uint8:
-        pixels_hwc = pixels_hwc / 255
+    becomes_float = exact and image.dtype == np.uint8
+    pixels_hwc = torch.from_numpy(np.array(image, np.float32 if becomes_float else image.dtype, order="C"))
     resized_1chw = F.interpolate(pixels_hwc[None].permute(0, 3, 1, 2), size, mode="bilinear", antialias=True)
-    return resized_1chw[0].permute(1, 2, 0).contiguous().numpy()
+    resized_hwc = resized_1chw[0].permute(1, 2, 0).contiguous().numpy()
+    return resized_hwc / np.float32(255) if becomes_float else resized_hwc
 
 
 def pad(image: np.ndarray, size: Size, exact: bool = False) -> np.ndarray:

@@ -15,7 +15,6 @@ from diptych.engine.evaluation.splits import data_settings, groups_of, split_for
 from diptych.engine.inference.building import load_frozen, open_weights
 from diptych.engine.inference.predictor import join
 from diptych.engine.results import Scores
-from diptych.engine.store.weights import seeing_whole_images
 
 log = logging.getLogger("diptych")
 
@@ -27,7 +26,7 @@ def run(asked: UserFlags) -> Scores:
     data, seed = data_settings(asked), asked.or_default("seed")
     split = split_for_scoring(read_classes(data), data, seed)
     held_out, classes = split.held_out(), split.train.classes
-    model = load_frozen(seeing_whole_images(asked, weights), weights, split.train)
+    model = load_frozen(asked, weights, split.train)
     queries = join(model.features(held_out))
     labels: list[int] = []
 

@@ -9,7 +9,7 @@ from diptych.engine.inference.packed_weights import pack_weights
 from diptych.models.backbones.encoders import get_encoder
 
 
-@pytest.mark.parametrize("name", ["mini8", "quick8", TINY_VIT, "convnext_atto", "mobilenetv3_small_050"])
+@pytest.mark.parametrize("name", ["mini8", "quick8", f"{TINY_VIT},grid=5", "convnext_atto", "mobilenetv3_small_050"])
 def test_packed_weights_give_the_same_features_at_any_batch_and_in_a_copy(name):
     torch.manual_seed(0)
     plain = get_encoder(name, input_size=(64, 64)).eval().requires_grad_(False).to(memory_format=torch.channels_last)

@@ -27,7 +27,7 @@ def computed(monkeypatch, tmp_path):
 def test_commands_share_them_and_a_changed_image_is_computed_anew(images, teacher, computed, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     flags = {"data_path": data, "init_weight": teacher}
-    diptych.knn(**flags)
+    diptych.knn(**flags, resize="squash")
     assert computed() >= 56
     classifier = diptych.linear(**flags, out=tmp_path / "c.pth").path
     diptych.select(**flags, count=2)
