@@ -138,7 +138,7 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
 
 def _needs_nothing(checkpoint: Checkpoint, asked: UserFlags, settings: Settings, task: Task, folder: RunFolder) -> bool:
     """For a finished run: whether its files are whole. Other data than it learned from is refused."""
-    if "data_path" in asked:
+    if "data_path" in asked or "labels" in asked:
         with quiet():
             source = task.open_splits(settings.data, settings.run.seed, recorded_names(checkpoint.data)).train
         resume.refuse_other_data(checkpoint, source, folder.path)

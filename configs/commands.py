@@ -33,7 +33,7 @@ def _task_command(name: str) -> Command:
 _OF_TASKS = {name for command in TASK_OF_COMMAND for name in contents()[command].get("flags", ())}
 _OF_METHODS = tuple(flag.name for flag in declared_flags() if flag.name not in _OF_TASKS)
 _OF_SECTIONS = _names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings))
-_TRAINING = (*(name for name in _OF_SECTIONS if name not in ("method", "folds")), "overwrite")
+_TRAINING = (*(name for name in _OF_SECTIONS if name not in ("method", "folds", "labels")), "overwrite")
 _PROCESS = ("timeout", "timezone", "overwrite")
 _IMAGES = (
     "data_path",
@@ -84,7 +84,7 @@ COMMANDS = {
         "diptych.engine.commands.linear",
         "Fit a linear classifier on frozen features, score it, and with --out save it.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, "exp_dir", *_SPLITS, "folds", "out"),
+        flags=(*_FROZEN, "exp_dir", "labels", *_SPLITS, "folds", "out"),
     ),
     "compare": Command(
         "diptych.engine.commands.compare",

@@ -42,6 +42,7 @@ class RunSettings:
 class DataSettings:
     title: ClassVar = "Data"
     data_path: tuple[str, ...] = flag((), "folders, lists, archives, Parquet files or packed copies", free=True)
+    labels: tuple[str, ...] = flag((), "labelled images to learn from; the rest is used without labels", free=True)
     eval_path: str | None = flag(None, "labelled images to score on", free=True)
     include: tuple[str, ...] = flag((), "use only the paths that match one of these patterns")
     exclude: tuple[str, ...] = flag((), "leave out the paths that match one of these patterns")
@@ -188,6 +189,9 @@ class OutputSettings:
     probabilities: bool = flag(False, "also write the probability of every class", free=True)
     distance: bool = flag(False, "also write how unlike the training images each image is", free=True)
     count: int | None = flag(None, "the number of images to choose", least=1, free=True)
+    doubtful: bool = flag(False, "list the labels that are likeliest to be wrong, instead of new images", free=True)
+    port: int | None = flag(None, "the port of the labelling page; a free one if unset", least=1, most=65535, free=True)
+    min_speed: float | None = flag(None, "the images a second that the model must read on this machine", above=0)
     dump: bool = flag(False, "save each image as decoded", free=True)
     pack_size: int | None = flag(None, "shrink images to this short side", least=4, free=True)
     tile: int | None = flag(None, "cut images into tiles of this side", least=4, free=True)

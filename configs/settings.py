@@ -137,8 +137,9 @@ def with_absolute_paths(values: Values) -> dict[str, Any]:
         return path if "://" in path or not path.strip() else os.path.abspath(path)
 
     changed = dict(values)
-    if values.get("data_path"):
-        changed["data_path"] = tuple(map(absolute, values["data_path"]))
+    for name in ("data_path", "labels"):
+        if values.get(name):
+            changed[name] = tuple(map(absolute, values[name]))
     if values.get("eval_path"):
         changed["eval_path"] = absolute(values["eval_path"])
     if values.get("teacher") and os.path.exists(values["teacher"]):  # and so is no download

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,8 @@ from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.spelling import unify
 
 log = logging.getLogger("diptych")
+
+MOST_IN_POOL = 20_000  # images
 
 
 class TooFewLabels(UserError):
@@ -28,11 +31,25 @@ def read_classes(data: DataSettings) -> Splits:
 def read_masks(data: DataSettings) -> Splits:
     """The images that have a mask, with those of --eval_path as `val`. All get the label 0. Collective."""
     splits = _open(data, "images with masks")
-    _require_masks(splits.all, "--data_path")
+    _require_masks(splits.all, "--labels" if data.labels else "--data_path")
     other = open_images(data, [data.eval_path]) if data.eval_path else None
     if other:
         _require_masks(other.val or other.train, "--eval_path")
     return _keep_known(splits, other, _with_masks)
+
+
+def open_pool(data: DataSettings, most: int | None = MOST_IN_POOL) -> Source:
+    """The images of --data_path that may be learned from, without any labels that they have. Collective."""
+    is_table = any(os.path.isfile(path) for path in data.data_path)  # --label_column may be about --labels alone
+    unlabelled = dataclasses.replace(data, label_pattern=None, label_column=data.label_column if is_table else None)
+    splits = open_images(unlabelled)
+    if held_out := len(splits.all) - len(splits.train):
+        log.info(f"The {held_out:,} held-out images of --data_path are not used. To score on them, give --eval_path.")
+    pool = dataclasses.replace(splits.train, labels=np.full(len(splits.train), -1), classes=[], picked=None)
+    if most is None or len(pool) <= most:
+        return pool
+    log.info(f"Using {most:,} of the {len(pool):,} images of --data_path, drawn at random.")
+    return pool.subset(np.sort(np.random.default_rng(0).permutation(len(pool))[:most]))
 
 
 def open_eval_path(data: DataSettings) -> Splits | None:
@@ -84,7 +101,9 @@ def renumbered(source: Source, classes: list[str]) -> Source:
 def _open(data: DataSettings, wanted: str) -> Splits:
     if not data.data_path:
         raise UserError(f"This command needs {wanted}. Name them with --data_path.")
-    return open_images(data)
+    if not data.labels:
+        return open_images(data)
+    return dataclasses.replace(open_images(data, data.labels), pool=open_pool(data))
 
 
 def _keep_known(splits: Splits, other: Splits | None, known: Callable[[Source], Source]) -> Splits:

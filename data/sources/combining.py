@@ -60,7 +60,10 @@ def _join(stores: Sequence[Store], prefixes: Sequence[str]) -> Source:
     groups_from = " and ".join(dict.fromkeys(index.meta.get("groups_from") or "the packed copy" for index in grouped))
     starts = [0, *itertools.accumulate(map(len, indexes))][:-1]
     rows = np.arange(len(labels), dtype=np.int32)
-    return Source(stores, prefixes, starts, rows, labels, list(numbers), groups, groups_from)
+    picked = np.concatenate([index.arrays.get("picked", np.zeros(len(index), np.int8)) for index in indexes]) > 0
+    return Source(
+        stores, prefixes, starts, rows, labels, list(numbers), groups, groups_from, picked if picked.any() else None
+    )
 
 
 def _point_out_typos(index: Index, classes: list[str], labels: np.ndarray, together: list[list[str]]) -> None:

@@ -42,6 +42,8 @@ def merge_repeats(whole: Source, sides: np.ndarray, titles: Sequence[str]) -> np
         whole.labels[keeper] = whole.labels[labelled[0]] if labelled else -1
         if whole.groups is not None:
             whole.groups[keeper] = next((whole.groups[row] for row in rows if whole.groups[row] >= 0), -1)
+        if whole.picked is not None:
+            whole.picked[keeper] = whole.picked[rows].any()
         crossing += [path] * (len(stated_sides) > 1)
     if not kept.all():
         reason = "with an image that another of the data paths names too"

@@ -1,6 +1,8 @@
 """A data set as the rest of the code sees it: named, labelled images, divided into splits."""
 
 import bisect
+import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,6 +25,8 @@ class Source:
     # same in every source; -1 where none is stated, and None if no image has one.
     groups: np.ndarray | None
     groups_from: str = ""  # such as "the column 'patient_id'"
+    # Whether a model picked the image for labelling. Those are no fair sample, so none is scored. None if no image was.
+    picked: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -81,8 +85,32 @@ class Source:
     def subset(self, indices: Any) -> "Source":
         if not isinstance(indices, slice):
             indices = np.asarray(indices, None if len(indices) else np.int64)
-        groups = None if self.groups is None else self.groups[indices]
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups)
+        groups, picked = (None if values is None else values[indices] for values in (self.groups, self.picked))
+        return replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups, picked=picked)
+
+    def is_picked(self) -> np.ndarray:
+        return np.zeros(len(self), bool) if self.picked is None else self.picked
+
+    def followed_by(self, other: "Source") -> "Source":
+        """The images of both. Their labels, and their groups if both have any, must be numbered alike."""
+        offset = self.starts[-1] + len(self.stores[-1].index)
+        has_groups = self.groups is not None and other.groups is not None
+        return replace(
+            self,
+            stores=[*self.stores, *other.stores],
+            prefixes=[*self.prefixes, *other.prefixes],
+            starts=[*self.starts, *(start + offset for start in other.starts)],
+            rows=np.concatenate([self.rows, other.rows + offset]),
+            labels=np.concatenate([self.labels, other.labels]),
+            groups=np.concatenate([self.groups, other.groups]) if has_groups else None,
+            picked=np.concatenate([self.is_picked(), other.is_picked()]),
+        )
+
+    def files(self) -> list[str | None]:
+        """Each image's file, by which another source knows it too. None for one inside an archive."""
+        real_folder = functools.cache(os.path.realpath)
+        paths = (store.path(row) for store, row in map(self.locate, range(len(self))))
+        return [path and os.path.join(real_folder(os.path.dirname(path)), os.path.basename(path)) for path in paths]
 
 
 @dataclass(frozen=True)
@@ -92,6 +120,7 @@ class Splits:
     all: Source  # train, then val, then test, then the images of any other split, which only get answers
     unsupported: list[tuple[str, str]] = field(default_factory=list)  # (name, reason): images in other formats
     test: Source | None = None  # a test/ beside val/. Only a final model is scored on it, and nothing learns from it
+    pool: Source | None = None  # with --labels: images of --data_path, which are learned from without labels
 
     def sides(self) -> np.ndarray:
         """For each image of `all`: TRAIN, VAL, TEST or UNUSED, as a packed copy stores it."""

@@ -65,6 +65,7 @@ def run(asked: UserFlags) -> Scores:
     model.release()
     metrics = model.predictor.finish("linear", found) | on_test | {"effective_rank": classifier.effective_rank}
     verdict = _judge(metrics, recalls, split, out)
+    verdict.findings += classifier.findings
     for sentence in (verdict.headline, *verdict.findings):
         log.info(printable(sentence))
     pages = [output.path for output in _report_pages(asked)]

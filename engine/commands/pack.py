@@ -165,6 +165,7 @@ def _write_pixels(file: BinaryIO, splits: Splits, packing: _Packing, workers: in
     source = splits.all
     builder, mask_builder = (IndexBuilder("packed", "", PACKED_COLUMNS, quiet=True) for _ in range(2))
     mask_owners: list[int] = []
+    originals: list[int] = []  # of each packed image, its index in `source`
     builder.meta["groups_from"] = source.groups_from or ("the scenes that were cut into tiles" if tile else "")
     sizes, sides = source.column("sizes"), splits.sides()
 
@@ -184,6 +185,7 @@ def _write_pixels(file: BinaryIO, splits: Splits, packing: _Packing, workers: in
         for number, (place, piece) in enumerate(pieces):
             image_hwc = tiles.shrink(piece, size)
             builder.add(name + place, image_hwc.nbytes, label, is_val, group, **write(image_hwc))
+            originals.append(index)
             if masks:
                 mask_hw1 = _fit_mask(masks[number], image_hwc)
                 mask_builder.add(f"{source.mask_name(index)}{place}", mask_hw1.nbytes, None, TRAIN, **write(mask_hw1))
@@ -208,6 +210,8 @@ def _write_pixels(file: BinaryIO, splits: Splits, packing: _Packing, workers: in
         name, reason = next(iter(skipped.reasons.items()))
         raise UserError(f"None of the {len(source):,} files is readable; for example {printable(name)}: {reason}.")
     packed = builder.finish()
+    if source.picked is not None:
+        packed.arrays["picked"] = source.picked[originals].astype(np.int8)
     if legend and mask_owners:
         packed.meta["legend"] = dataclasses.asdict(legend)
         packed.attach(MASK, mask_builder.finish().take(np.arange(len(mask_owners))), np.array(mask_owners))

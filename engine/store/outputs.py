@@ -57,7 +57,7 @@ def check_outputs(outputs: Sequence[Output], asked: UserFlags) -> None:
     places = dist.on_master(lambda: [place for place, output in enumerate(outputs) if _is_foreign(output, asked)])
     foreign = [outputs[place] for place in places]
     data = asked.section(DataSettings)
-    for paths in (data.data_path, [data.eval_path] if data.eval_path else []):
+    for paths in (data.data_path, data.labels, [data.eval_path] if data.eval_path else []):
         if foreign and paths:
             _refuse_among_images(foreign, open_images(data, paths, quiet=True).all)
     if foreign and not asked.get("overwrite"):
@@ -85,7 +85,8 @@ def _is_foreign(output: Output, asked: UserFlags) -> bool:
 
 
 def _named_inputs(asked: UserFlags) -> list[str | Path]:
-    inputs: list[str | Path] = [*asked.get("data_path", ()), *filter(None, [asked.get("eval_path"), asked.config_file])]
+    inputs: list[str | Path] = [*asked.get("data_path", ()), *asked.get("labels", ())]
+    inputs += filter(None, [asked.get("eval_path"), asked.config_file])
     compared = [parse_contender(name).weights for name in asked.several_weights]
     for weights in filter(None, [asked.get("init_weight"), *compared]):
         path = Path(weights.removeprefix("ws:")).expanduser()

@@ -5,6 +5,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
+
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.containers.kinds import FORMATS
@@ -77,7 +79,7 @@ class _Reader:
 
     def __init__(self, path: str) -> None:
         self.path, self.root = path, os.path.join(os.path.dirname(path), "")
-        self.builder = IndexBuilder("files", os.path.dirname(path), ["is_mask", "lines", "sheets", "hashes"])
+        self.builder = IndexBuilder("files", os.path.dirname(path), ["is_mask", "picked", "lines", "sheets", "hashes"])
         self.builder.watch(path)
         self.respeller = Respeller(self.root)
         self.labels = Labels()
@@ -102,7 +104,7 @@ class _Reader:
             else:
                 side = usual_side if columns.split is None else columns.sides.of(row.cell(columns.split).lower())
                 label = self.labels.clean(columns.label_of(row))
-                place = {"lines": row.line, "sheets": len(self.sheets)}
+                place = {"lines": row.line, "sheets": len(self.sheets), "picked": int(columns.is_picked(row))}
                 # A row with several masks is read as a row for each, and those are merged again.
                 for mask_cell in [*filter(columns.is_key, map(row.cell, columns.masks))] or [""]:
                     self.builder.add(
@@ -133,6 +135,7 @@ class _Reader:
         index = self.builder.finish()
         self.labels.restore_zeros(index)
         merge_repeated_rows(self.path, index, self.sheets)
+        index.arrays["picked"] = index.arrays["picked"].astype(np.int8)
         for note in self.labels.describe():
             index.note(f"{self.path}: {note}")
         return Listing(index)

@@ -21,6 +21,8 @@ from diptych.data.sources.tables.identities import find_group_column, names_iden
 from diptych.data.sources.tables.rows import IsKey, Row, Table
 from diptych.data.sources.words import is_mask_name
 
+CHOSEN_HEADER = "chosen"  # of the column in which `select` and `label` say how each image came to be labelled
+AT_RANDOM, BY_MODEL = "random", "model"
 _MAX_SPLITS = 6
 _NEARLY_ALL = 0.9
 _NUMBER = re.compile(r"\d+([.,]\d+)*")
@@ -42,6 +44,7 @@ class Columns:
         self.path, self.masks, self.image_columns = self.find_images()
         self.group = self.pick("--group_column", options.named_group_column)
         self.label = self.pick("--label_column", options.label_column)
+        self.chosen = self.find_chosen()
         self.split = self.find_split()
         self.label_is_guessed = False
         self.label_is_open = False  # several columns might hold labels
@@ -69,6 +72,9 @@ class Columns:
 
     def label_of(self, row: Row) -> str:
         return self.class_columns.label(row.cells) if self.class_columns.names else row.cell(self.label)
+
+    def is_picked(self, row: Row) -> bool:
+        return row.cell(self.chosen).lower() == BY_MODEL
 
     def labels_from(self) -> str:
         if self.class_columns.names:
@@ -135,6 +141,11 @@ class Columns:
         names = self.header[column : column + 1] or cells
         return all(map(is_mask_name, names)) and all(map(self.is_key, cells))
 
+    def find_chosen(self) -> int | None:
+        column = self.named([CHOSEN_HEADER])
+        is_ours = column is not None and {AT_RANDOM, BY_MODEL} & {cell.lower() for cell in self.values[column]}
+        return column if is_ours and column not in (self.label, self.group) else None
+
     def find_split(self) -> int | None:
         taken = (self.path, self.label, self.group)
         flags = self.named(list(FLAG_HEADERS))
@@ -169,7 +180,7 @@ class Columns:
 
     def free_columns(self) -> list[int]:
         """Those that have values and no role yet."""
-        taken = (self.label, self.group, self.split, *self.image_columns, *self.row_numbers)
+        taken = (self.label, self.group, self.split, self.chosen, *self.image_columns, *self.row_numbers)
         rest = [column for column, cells in enumerate(self.values) if column not in taken and any(cells)]
         return [n for n in rest if not _counts_rows(self.values[n], self.name(n))]
 

@@ -77,7 +77,7 @@ def _reorder(index: Index, order: np.ndarray) -> None:
     if (np.diff(order) > 0).all():
         return
     names = [index.name_bytes(row) + b"\0" for row in order.tolist()]
-    for key in ("sizes", "labels", "groups", "is_val", "is_mask"):
+    for key in ("sizes", "labels", "groups", "is_val", "is_mask", "picked"):
         index.arrays[key] = index.arrays[key][order]
     index.arrays["names"] = np.frombuffer(b"".join(names), np.uint8)
     index.arrays["ends"] = np.cumsum([len(name) for name in names], dtype=np.int64)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ class LinearClassifier:
     # Of the readable images of the held-out side, or else of the training side, each by a head that has not seen it.
     scored_indices_n: np.ndarray
     logits_nc: Tensor | None  # None where no honest score exists
+    findings: list[str] = field(default_factory=list)  # sentences for the report
 
     def on(self, weights: Weights) -> Weights:
         """The whole model, given the weights of the encoder that it was fitted on."""
