@@ -41,7 +41,6 @@ def load_model(asked: UserFlags, device_name: Any) -> Model:
         model = Model(prepare_for_inference(network, device), Predictor(inputs, compute, device=device))
         model = task.with_head(model, weights)
     assert model.head is not None
-    pack_weights(model.encoder)
     pack_weights(model.head)
     return model
 

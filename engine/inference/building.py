@@ -13,6 +13,7 @@ from diptych.configs.sections import BackboneSettings, ComputeSettings, InputSet
 from diptych.configs.settings import Values, fill
 from diptych.data.sources.source import Source
 from diptych.engine.inference.model import Model
+from diptych.engine.inference.packed_weights import pack_weights
 from diptych.engine.inference.predictor import Predictor
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_notes, log_pixels, measure_images, resolve_backbone, resolve_inputs
@@ -161,7 +162,9 @@ def standalone(flags: Values, weights: Weights, source: Source | None) -> Weight
 
 
 def prepare_for_inference(network: nn.Module, device: torch.device) -> nn.Module:
-    return _with_fixed_weights(network).to(device, memory_format=hardware.memory_format(network, device))
+    network = _with_fixed_weights(network).to(device, memory_format=hardware.memory_format(network, device))
+    pack_weights(network)
+    return network
 
 
 def _with_fixed_weights(network: nn.Module) -> Any:

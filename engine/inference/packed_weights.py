@@ -1,7 +1,8 @@
-"""Weights in the layout that oneDNN computes with, for a frozen network that gets one image at a time on a CPU.
+"""Weights in the layout that oneDNN computes with, for a frozen network on a CPU.
 
-Otherwise torch reorders every layer's weights at each call, which takes a quarter of one image's time. The operators
-are those that torch.compile uses for a frozen model.
+Otherwise torch reorders every layer's weights at each call, which takes a quarter of one image's time, and leaves the
+linear layers to MKL, which is half as fast on AMD's processors. The operators are those that torch.compile uses for a
+frozen model.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ _NO_ACTIVATION: tuple[Any, ...] = ("none", [], "")
 
 
 def pack_weights(network: nn.Module) -> None:
-    """After `prepare_for_inference`. The plain weights stay, for `state_dict` and for other devices."""
+    """The plain weights stay, for `state_dict` and for other devices."""
     if not torch.backends.mkldnn.is_available():
         return
     layer: Any
