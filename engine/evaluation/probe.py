@@ -40,6 +40,7 @@ class Examples:
     groups_n: np.ndarray
     classes: int
     rows: np.ndarray
+    are_components: bool = False  # of standardised features. Standardising each again would blow up the weakest
 
     @classmethod
     def of(cls, features_nd: np.ndarray, labels_n: np.ndarray, groups_n: np.ndarray, classes: int) -> "Examples":
@@ -50,7 +51,10 @@ class Examples:
         return torch.from_numpy(self.labels_n[self.rows]).long()
 
     def subset(self, chosen: np.ndarray) -> "Examples":
-        return dataclasses.replace(self, rows=self.rows[chosen])
+        return self.with_rows(self.rows[chosen])
+
+    def with_rows(self, rows: np.ndarray) -> "Examples":
+        return dataclasses.replace(self, rows=rows)
 
     def blocks(self) -> Iterator[np.ndarray]:
         for start in range(0, len(self.rows), BLOCK):
@@ -118,6 +122,8 @@ def cross_validated_logits(examples: Examples, folds: Sequence[np.ndarray]) -> T
 def fit_path(examples: Examples, decays: Sequence[float]) -> list[LinearHead]:
     """A head for each decay."""
     mean_d, scale_d = mean_and_scale(examples.blocks)
+    if examples.are_components:
+        scale_d[:] = math.sqrt(np.square(scale_d).mean())
     scale_d *= math.sqrt(len(scale_d))
     features_nd = _standardised(examples, mean_d, scale_d)
     labels_n = examples.labels.numpy()

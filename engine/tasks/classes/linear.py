@@ -2,6 +2,7 @@
 
 import dataclasses
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,13 @@ from diptych import dist
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation import confidence
 from diptych.engine.evaluation.features import effective_rank, store_features
+from diptych.engine.evaluation.pool import Pool
 from diptych.engine.evaluation.probe import Examples, Fit, cross_validated_logits, fit_head
 from diptych.engine.evaluation.sampling import stratified_sample
 from diptych.engine.evaluation.splits import ScoringSplit, groups_of
+from diptych.engine.evaluation.with_pool import PooledProbe
 from diptych.engine.inference.model import Model
+from diptych.engine.inference.predictor import none_readable
 from diptych.engine.store.weights import Weights
 from diptych.models.weights.folding import State
 from diptych.utils.files import writable_folder
@@ -32,7 +36,7 @@ class LinearClassifier:
     decay: float
     train_images: int
     effective_rank: float
-    # Of the readable images of the held-out side, or else of the training side, each by a head that has not seen it.
+    # Of the scored images of the held-out side, or else of the training side, each by a head that has not seen it.
     scored_indices_n: np.ndarray
     logits_nc: Tensor | None  # None where no honest score exists
     findings: list[str] = field(default_factory=list)  # sentences for the report
@@ -49,27 +53,58 @@ def fit_linear(model: Model, split: ScoringSplit, scratch_folder: str | None = N
     classes = split.train.classes
 
     def examples_of(side: Source) -> tuple[Examples, np.ndarray]:
+        """Those that have a label, and the indices of all that are readable."""
         features_nd, readable_n = store_features(model.features(side), folder)
         side = side.subset(readable_n)
-        return Examples.of(features_nd, side.labels, groups_of(side), len(classes)), readable_n
+        rows = np.flatnonzero(side.labels >= 0)
+        return Examples(features_nd, side.labels, groups_of(side), len(classes), rows), readable_n
 
-    train, readable_n = examples_of(split.train)
-    val, scored_n = examples_of(split.val) if split.val else (None, readable_n)
+    train, readable_n = examples_of(split.train.followed_by(split.pool) if split.pool else split.train)
+    if not len(train.rows):
+        raise none_readable(split.train)
+    labelled_n = readable_n[train.rows]
+    val, scored_n = examples_of(split.val) if split.val else (None, labelled_n)
 
     def fit_on_master() -> LinearClassifier:
-        fit = fit_head(train)
-        temperature, logits_nc = fit.temperature, None
-        if val:
-            temperature = _temperature_with(val, fit)
-            logits_nc = fit.head.logits(val) / temperature
-        elif split.folds:
-            logits_nc = cross_validated_logits(train, [scored[readable_n] for scored in split.folds]) / temperature
-        features_nd = (val or train).features_nd
-        rank = effective_rank(torch.tensor(features_nd[:: 1 + len(features_nd) // RANK_IMAGES]))
-        head, extras = fit.head.state_dict(temperature), _extras(train, val)
-        return LinearClassifier(head, classes, extras, fit.decay, len(readable_n), rank, scored_n, logits_nc)
+        pool = Pool(train.features_nd) if len(train.rows) < len(readable_n) else None
+        found = fit_on_features(train, classes, val, [fold[labelled_n] for fold in split.folds], pool)
+        is_scored_n = np.isin(scored_n, split.cross_validated_rows()) if split.folds else np.ones(len(scored_n), bool)
+        logits_nc = None if found.logits_nc is None else found.logits_nc[is_scored_n]
+        return dataclasses.replace(found, scored_indices_n=scored_n[is_scored_n], logits_nc=logits_nc)
 
     return dist.on_master(fit_on_master)
+
+
+def fit_on_features(
+    train: Examples,
+    classes: list[str],
+    val: Examples | None = None,
+    folds: Sequence[np.ndarray] = (),
+    pool: Pool | None = None,
+) -> LinearClassifier:
+    """`pool` is made of all rows of the matrix of which `train` has the labelled ones."""
+    pooled = PooledProbe(train, pool) if pool else None
+    fit = pooled.fit() if pooled else fit_head(train)
+    temperature, logits_nc = fit.temperature, None
+    if val:
+        temperature = _temperature_with(val, fit)
+        logits_nc = fit.head.logits(val) / temperature
+    elif folds and pooled and pooled.uses_pool:
+        logits_nc = pooled.cross_validated_logits(folds) / temperature
+    elif folds:
+        logits_nc = cross_validated_logits(train, folds) / temperature
+    features_nd = (val or train).features_nd
+    return LinearClassifier(
+        fit.head.state_dict(temperature),
+        classes,
+        _extras(train, val),
+        fit.decay,
+        len(train.rows),
+        effective_rank(torch.tensor(features_nd[:: 1 + len(features_nd) // RANK_IMAGES])),
+        np.arange(len((val or train).rows)),
+        logits_nc,
+        [pooled.describe()] if pooled else [],
+    )
 
 
 def _temperature_with(val: Examples, fit: Fit) -> float:
