@@ -81,7 +81,7 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
         source = task.open_splits(settings.data, settings.run.seed, recorded_names(checkpoint.data)).train
         task.resume(checkpoint, settings, source)
         resume.check_data(checkpoint, source)
-        check_settings(settings, task.model_class, len(source))
+        check_settings(settings, task.model_class, len(task.with_targets(source)))
     else:
         task = get_task(asked.or_default("method"))
         flags = with_method_defaults(asked)
@@ -91,7 +91,7 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
         weights = single_network(weights, "training takes one")
     if "tracker" in asked:  # a resumed run goes on without its stored one, on a node that lacks the library
         dist.on_master(lambda: check_tracker_installed(settings.logging.tracker))
-    image_count = len(source)
+    image_count = len(task.with_targets(source))
     log_pixels(pixel_format(settings.inputs))
     loader = build.build_loader(settings, task, source, checkpoint.step if checkpoint else 0)
     monitor = task.build_monitor(settings)  # scores the model as it learns

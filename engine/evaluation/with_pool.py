@@ -26,8 +26,8 @@ class Mixture:
 class PooledProbe:
     """`labelled` has some rows of the matrix that `pool` was made of, or of its components. The others' label is -1.
 
-    Both heads are cross-validated on all labels, and mixed as gives the lowest loss. Where that is the probe alone, or
-    the labels are too few to tell, the pool is left out.
+    Both heads are cross-validated on all labels, and mixed as gives the lowest loss without more errors. Where that
+    is the probe alone, or the labels are too few to tell, the pool is left out.
     """
 
     def __init__(self, labelled: Examples, pool: Pool) -> None:
@@ -36,6 +36,7 @@ class PooledProbe:
         self.alone = fit_head(labelled)
         self.folds = fold_masks(labelled.labels.numpy(), labelled.groups_n[labelled.rows])
         self.mixture = Mixture(1 / self.alone.temperature, 0.0)
+        self._probes = {bytes(len(labelled.rows)): self.alone.head}  # by the mask of the labels that were left out
         self._pool_heads: dict[bytes, LinearHead] = {}
         # Of the labelled images: those whose class is learned without their fold, and each head's logits for them.
         self.is_checked_m = np.zeros(len(labelled.rows), bool)
@@ -71,6 +72,8 @@ class PooledProbe:
     def logits_without(self, left_out_m: np.ndarray, rows: np.ndarray) -> Tensor:
         """For these rows of the pool, from heads that have seen nothing of some labelled images and their groups."""
         logits_rc = torch.zeros(len(rows), self.labelled.classes)
+        if left_out_m.all() or not len(rows):
+            return logits_rc
         if self.mixture.probe:
             logits_rc += self.mixture.probe * self._probe_without(left_out_m).logits(self.labelled.with_rows(rows))
         if self.uses_pool:
@@ -80,9 +83,20 @@ class PooledProbe:
     def cross_validated_logits(self, folds: Sequence[np.ndarray]) -> Tensor:
         logits_mc = torch.zeros(len(self.labelled.rows), self.labelled.classes)
         for fold in folds:
-            if fold.any() and not fold.all():
-                logits_mc[fold] = self.logits_without(fold, self.labelled.rows[fold])
+            logits_mc[fold] = self.logits_without(fold, self.labelled.rows[fold])
         return logits_mc
+
+    def guesses(self, folds: Sequence[np.ndarray]) -> np.ndarray:
+        """The class of every row of the pool: first by all labels, then by those outside each fold.
+
+        Labelled rows keep their label. What a fold leaves out, with its groups, gets -1.
+        """
+        labelled, found = self.labelled, []
+        for fold in (np.zeros(len(labelled.rows), bool), *folds):
+            classes_n = self.logits_without(fold, np.arange(len(self.pool))).argmax(1).numpy()
+            classes_n[labelled.rows] = labelled.labels
+            found.append(np.where(self._hidden_with(fold), -1, classes_n))
+        return np.stack(found)
 
     def describe(self) -> str:
         """What the check found. Its figures are for choosing, and are no score."""
@@ -101,16 +115,19 @@ class PooledProbe:
         )
 
     def _probe_without(self, left_out_m: np.ndarray) -> LinearHead:
-        if not left_out_m.any():
-            return self.alone.head
-        return fit_path(self.labelled.subset(~left_out_m), [self.alone.decay])[0]
+        if (key := left_out_m.tobytes()) not in self._probes:
+            [self._probes[key]] = fit_path(self.labelled.subset(~left_out_m), [self.alone.decay])
+        return self._probes[key]
 
     def _pool_head_without(self, left_out_m: np.ndarray) -> LinearHead:
         labelled, key = self.labelled, left_out_m.tobytes()
         if key not in self._pool_heads:
-            is_hidden_n = np.isin(labelled.groups_n, labelled.groups_n[labelled.rows[left_out_m]])
-            self._pool_heads[key] = self.pool.fit(labelled.labels_n, labelled.classes, is_hidden_n)
+            self._pool_heads[key] = self.pool.fit(labelled.labels_n, labelled.classes, self._hidden_with(left_out_m))
         return self._pool_heads[key]
+
+    def _hidden_with(self, left_out_m: np.ndarray) -> np.ndarray:
+        groups_n = self.labelled.groups_n
+        return np.isin(groups_n, groups_n[self.labelled.rows[left_out_m]])
 
 
 def _best_mixture(probe_mc: Tensor, pool_mc: Tensor, labels_m: Tensor) -> Mixture:
@@ -119,6 +136,8 @@ def _best_mixture(probe_mc: Tensor, pool_mc: Tensor, labels_m: Tensor) -> Mixtur
     for share in POOL_SHARES:
         probe, pool = (1 - share) * probe_scale, share * pool_scale
         logits_mc = probe * probe_mc + pool * pool_mc
+        if (logits_mc.argmax(1) == labels_m).sum() < (probe_mc.argmax(1) == labels_m).sum() and share:
+            continue
         temperature = calibrate(logits_mc, labels_m)[0]
         found.append((calibrate(logits_mc, labels_m, True)[1], Mixture(probe / temperature, pool / temperature)))
     return min(found, key=lambda pair: pair[0])[1]

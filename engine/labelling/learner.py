@@ -88,9 +88,9 @@ def _outlook(probe: PooledProbe, found: Metrics) -> list[str]:
     is_dropped_m = place_in_class(labels_m.numpy(), seed=0) % 2 == 1
     errors_of_half = 0
     for fold in probe.folds:
-        if (checked := fold & probe.is_checked_m).any() and not (fold | is_dropped_m).all():
-            answers = probe.logits_without(fold | is_dropped_m, labelled.rows[checked]).argmax(1)
-            errors_of_half += int((answers != labels_m[checked]).sum())
+        checked = fold & probe.is_checked_m
+        answers = probe.logits_without(fold | is_dropped_m, labelled.rows[checked]).argmax(1)
+        errors_of_half += int((answers != labels_m[checked]).sum())
     errors = int((probe.unseen_logits().argmax(1) != labels_m)[probe.is_checked_m].sum())
     remainder = np.clip((errors + USUAL_REMAINDER * USUAL_ERRORS) / (errors_of_half + USUAL_ERRORS), LEAST_REMAINDER, 1)
     # The labelled images are no fair sample, so the error on all images is taken from the score, where there is one.

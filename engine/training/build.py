@@ -82,9 +82,13 @@ def build_feed(settings: Settings, task: Task) -> Feed:
 
 def build_loader(settings: Settings, task: Task, source: Source, step: int = 0) -> Loader:
     """Its first batch is that of the step after `step`."""
+    return loader_of(settings, task, task.with_targets(source), step)
+
+
+def loader_of(settings: Settings, task: Task, with_targets: Source, step: int = 0) -> Loader:
     workers = settings.compute.dataloader_workers
     return make_loader(
-        task.with_targets(source),
+        with_targets,
         pixel_format(settings.inputs),
         task.view_maker(settings),
         batch_size=settings.schedule.bs,

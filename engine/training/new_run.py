@@ -65,6 +65,7 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
     if "crop_share" not in flags:  # a download's suits its own training views, and not these
         draft.replace("crop_share", 1.0)
     task.begin(draft, source, RunStart(flags, weights, stats))
+    image_count = len(task.with_targets(source))
     least_scores = continuing.LEAST_SCORES if continues else task.least_scores
     has_budget = "budget_minutes" in draft and "max_steps" not in draft
 
@@ -72,34 +73,34 @@ def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source
         """All that is still unset. A budget's steps are timed on a throwaway copy of the run."""
         resolve_inputs(draft, stats, method.size_rule(draft.backbone))
         if continues:
-            continuing.choose_views_and_batch(draft, method, len(source))
+            continuing.choose_views_and_batch(draft, method, image_count)
         for name, value in method.view_defaults.items():
             draft.choose(name, value)
         resolve_views(draft, stats, method.size_rule(draft.backbone).multiple_of)
         _resolve_layers_and_precision(draft, method)
-        _resolve_batch(draft, method, len(source))
+        _resolve_batch(draft, method, image_count)
         if continues:
             continuing.choose_head_rate(draft)
         _resolve_optimizer(draft)
         if timed:
             trial = complete(Draft({"eval_images": FEWEST_SCORED, **draft.values, "max_steps": TRIAL_STEPS})).settings()
             draft.choose("max_steps", *budget.steps_within_budget(draft, trial, task, least_scores, started))
-        _resolve_schedule(draft, task, len(source), uses_recipe)
+        _resolve_schedule(draft, task, image_count, uses_recipe)
         if continues:
             continuing.choose_backbone_rate(draft)
         _resolve_intervals(draft, least_scores)
-        check_settings(draft.settings(), method, len(source))
+        check_settings(draft.settings(), method, image_count)
         return draft
 
     if uses_recipe and not continues and has_budget and dist.get_device().type != "cuda":
         # A CPU's minutes allow few steps, so time the cheapest run, and make it only as much larger as they afford.
         cheapest = Draft(draft.values, draft.reasons)
-        resnet18.scale_to_budget(cheapest, flags, stats, len(source), cheapest_steps=0)
+        resnet18.scale_to_budget(cheapest, flags, stats, image_count, cheapest_steps=0)
         complete(cheapest, timed=True)
         if not resnet18.affords_more(cheapest["max_steps"]):
             cheapest.log_reasons()
             return cheapest.settings()
-        resnet18.scale_to_budget(draft, flags, stats, len(source), cheapest["max_steps"])
+        resnet18.scale_to_budget(draft, flags, stats, image_count, cheapest["max_steps"])
     complete(draft, timed=has_budget).log_reasons()
     return draft.settings()
 

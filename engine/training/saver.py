@@ -225,6 +225,7 @@ class Saver:
             monitor=self.monitor.state_dict(),
             skipped=self.skipped.met_in_training.state_dict(),
             data=self.fingerprint,
+            fitted=self.task.fitted(),
         )
         with self.logger.timing("saving"):
             self.folder.save_checkpoint(checkpoint, snapshot=step > 0 and is_due(self.intervals.snapshot_every, step))

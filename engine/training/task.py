@@ -54,8 +54,12 @@ class Task(ABC):
         """At a later launch: take that from the checkpoint. Collective."""
 
     def with_targets(self, source: Source) -> Source:
-        """The training images, labelled as the model wants them."""
+        """The training images, labelled as the model wants them, and perhaps more. An epoch is one pass over these."""
         return source
+
+    def fitted(self) -> dict[str, Any]:
+        """What `begin` worked out for the training alone. The checkpoint keeps it for `resume`."""
+        return {}
 
     def view_maker(self, settings: Settings) -> ViewMaker:
         return ViewMaker.from_settings(settings.views, settings.inputs.input_size, settings.inputs.resize)

@@ -66,6 +66,7 @@ class Checkpoint(SavedModel):
     monitor: dict[str, Any]
     skipped: dict[str, Any]  # the unreadable files met so far
     data: dict[str, Any]  # the fingerprint of the training images
+    fitted: dict[str, Any] = dataclasses.field(default_factory=dict)  # see `Task.fitted`
 
     @property
     def is_finished(self) -> bool:

@@ -11,7 +11,7 @@ opt: adamw
 
 title: Finetuning
 summary: Train a classifier on labelled images, or resume.
-also_takes: [folds]
+also_takes: [folds, labels]
 flags:
   balance: {type: bool, default: false, help: "every class counts alike, however few images it has"}
   mixup: {type: float, default: 0.0, least: 0, help: "mixup's alpha"}

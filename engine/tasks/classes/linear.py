@@ -1,9 +1,8 @@
 """A linear classifier on a frozen encoder: what `linear` makes, and what `finetune` starts from."""
 
-import dataclasses
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from diptych.data.sources.source import Source
 from diptych.engine.evaluation import confidence
 from diptych.engine.evaluation.features import effective_rank, store_features
 from diptych.engine.evaluation.pool import Pool
-from diptych.engine.evaluation.probe import Examples, Fit, cross_validated_logits, fit_head
+from diptych.engine.evaluation.probe import Examples, Fit, cross_validated_logits, fit_head, fit_path
 from diptych.engine.evaluation.sampling import stratified_sample
 from diptych.engine.evaluation.splits import ScoringSplit, groups_of
 from diptych.engine.evaluation.with_pool import PooledProbe
@@ -40,15 +39,24 @@ class LinearClassifier:
     scored_indices_n: np.ndarray
     logits_nc: Tensor | None  # None where no honest score exists
     findings: list[str] = field(default_factory=list)  # sentences for the report
+    uses_pool: bool = False
+    # With a pool, for what is to learn from this classifier: see `PooledProbe.guesses`. The columns are the images of
+    # the training side and then those of the pool.
+    guesses_fn: np.ndarray | None = None
 
     def on(self, weights: Weights) -> Weights:
         """The whole model, given the weights of the encoder that it was fitted on."""
         head: dict[str, Any] = {"task": "classes", "classes": self.classes, "head": self.head, "extras": self.extras}
-        return dataclasses.replace(weights, method="linear", **head)
+        return replace(weights, method="linear", **head)
 
 
-def fit_linear(model: Model, split: ScoringSplit, scratch_folder: str | None = None) -> LinearClassifier:
-    """The features wait in a nameless file on the disk of `scratch_folder`. Collective."""
+def fit_linear(
+    model: Model, split: ScoringSplit, scratch_folder: str | None = None, teacher: LinearClassifier | None = None
+) -> LinearClassifier:
+    """The features wait in a nameless file on the disk of `scratch_folder`. Collective.
+
+    With a `teacher` that was fitted on the same split, the head learns its answers for the pool.
+    """
     folder = dist.on_master(lambda: writable_folder(scratch_folder or tempfile.gettempdir()))
     classes = split.train.classes
 
@@ -59,18 +67,26 @@ def fit_linear(model: Model, split: ScoringSplit, scratch_folder: str | None = N
         rows = np.flatnonzero(side.labels >= 0)
         return Examples(features_nd, side.labels, groups_of(side), len(classes), rows), readable_n
 
-    train, readable_n = examples_of(split.train.followed_by(split.pool) if split.pool else split.train)
+    images = split.train.followed_by(split.pool) if split.pool else split.train
+    train, readable_n = examples_of(images)
     if not len(train.rows):
         raise none_readable(split.train)
     labelled_n = readable_n[train.rows]
     val, scored_n = examples_of(split.val) if split.val else (None, labelled_n)
+    folds = [fold[labelled_n] for fold in split.folds]
 
     def fit_on_master() -> LinearClassifier:
-        pool = Pool(train.features_nd) if len(train.rows) < len(readable_n) else None
-        found = fit_on_features(train, classes, val, [fold[labelled_n] for fold in split.folds], pool)
+        if teacher and teacher.guesses_fn is not None:
+            found = _fit_on_guesses(train, classes, val, folds, teacher.guesses_fn[:, readable_n])
+        else:
+            pool = Pool(train.features_nd) if len(train.rows) < len(readable_n) else None
+            found = fit_on_features(train, classes, val, folds, pool)
         is_scored_n = np.isin(scored_n, split.cross_validated_rows()) if split.folds else np.ones(len(scored_n), bool)
-        logits_nc = None if found.logits_nc is None else found.logits_nc[is_scored_n]
-        return dataclasses.replace(found, scored_indices_n=scored_n[is_scored_n], logits_nc=logits_nc)
+        logits_nc, guesses_fn = None if found.logits_nc is None else found.logits_nc[is_scored_n], None
+        if found.guesses_fn is not None:
+            guesses_fn = np.full((len(found.guesses_fn), len(images)), -1)
+            guesses_fn[:, readable_n] = found.guesses_fn
+        return replace(found, scored_indices_n=scored_n[is_scored_n], logits_nc=logits_nc, guesses_fn=guesses_fn)
 
     return dist.on_master(fit_on_master)
 
@@ -83,16 +99,34 @@ def fit_on_features(
     pool: Pool | None = None,
 ) -> LinearClassifier:
     """`pool` is made of all rows of the matrix of which `train` has the labelled ones."""
-    pooled = PooledProbe(train, pool) if pool else None
-    fit = pooled.fit() if pooled else fit_head(train)
-    temperature, logits_nc = fit.temperature, None
-    if val:
-        temperature = _temperature_with(val, fit)
-        logits_nc = fit.head.logits(val) / temperature
-    elif folds and pooled and pooled.uses_pool:
-        logits_nc = pooled.cross_validated_logits(folds) / temperature
-    elif folds:
-        logits_nc = cross_validated_logits(train, folds) / temperature
+    if pool is None:
+        return _completed(fit_head(train), train, classes, val, cross_validated_logits(train, folds) if folds else None)
+    pooled = PooledProbe(train, pool)
+    found = _completed(pooled.fit(), train, classes, val, pooled.cross_validated_logits(folds) if folds else None)
+    return replace(found, findings=[pooled.describe()], uses_pool=pooled.uses_pool, guesses_fn=pooled.guesses(folds))
+
+
+def _fit_on_guesses(
+    train: Examples, classes: list[str], val: Examples | None, folds: Sequence[np.ndarray], guesses_fn: np.ndarray
+) -> LinearClassifier:
+    """Each fold learns from a teacher that has not seen it, so the score is as honest as the teacher's."""
+    every, *of_folds = (replace(train, labels_n=row_n, rows=np.flatnonzero(row_n >= 0)) for row_n in guesses_fn)
+    fit, logits_nc = fit_head(every), torch.zeros(len(train.rows), len(classes))
+    for fold, taught in zip(folds, of_folds):
+        logits_nc[fold] = fit_path(taught, [fit.decay])[0].logits(train.subset(fold))
+    if folds:  # the confidence then follows the true labels, and not the teacher's
+        is_scored_n = np.any(folds, axis=0)
+        fit = replace(fit, unseen_logits_nc=logits_nc[is_scored_n], unseen_labels_n=train.labels[is_scored_n])
+    elif val:
+        fit = replace(fit, unseen_logits_nc=logits_nc[:0], unseen_labels_n=train.labels[:0])
+    return _completed(fit, train, classes, val, logits_nc if folds else None)
+
+
+def _completed(
+    fit: Fit, train: Examples, classes: list[str], val: Examples | None, cross_validated_nc: Tensor | None
+) -> LinearClassifier:
+    temperature = _temperature_with(val, train, fit) if val else fit.temperature
+    logits_nc = fit.head.logits(val) if val else cross_validated_nc
     features_nd = (val or train).features_nd
     return LinearClassifier(
         fit.head.state_dict(temperature),
@@ -102,14 +136,13 @@ def fit_on_features(
         len(train.rows),
         effective_rank(torch.tensor(features_nd[:: 1 + len(features_nd) // RANK_IMAGES])),
         np.arange(len((val or train).rows)),
-        logits_nc,
-        [pooled.describe()] if pooled else [],
+        None if logits_nc is None else logits_nc / temperature,
     )
 
 
-def _temperature_with(val: Examples, fit: Fit) -> float:
+def _temperature_with(val: Examples, train: Examples, fit: Fit) -> float:
     """From all images that a head has not seen. It changes no label, so the held-out side's score stays unbiased."""
-    known_n = torch.from_numpy(np.isin(val.labels, fit.unseen_labels_n))
+    known_n = torch.from_numpy(np.isin(val.labels, train.labels))
     logits_nc = torch.cat([fit.unseen_logits_nc, fit.head.logits(val)[known_n]])
     return confidence.calibrate(logits_nc, torch.cat([fit.unseen_labels_n, val.labels[known_n]]))[0]
 

@@ -33,7 +33,7 @@ log = logging.getLogger("diptych")
 class ClassifierMonitor(KnnMonitor):
     """From trained weights, step 0 is a linear classifier, and `gain` is measured from its `linear_top1`.
 
-    `joined` is that classifier if it reads a whole joined encoder, of which the run trains only one network.
+    `joined` is that classifier if it is another model than step 0: if it reads a whole joined encoder, or the pool.
     """
 
     def __init__(self, task: ModelTask, settings: Settings, joined: LinearClassifier | None) -> None:
@@ -41,12 +41,14 @@ class ClassifierMonitor(KnnMonitor):
             self.choose_images(task, settings), settings, task.build_predictor(settings), task.splits.no_score
         )
         self.starts_joined = joined is not None
-        self.known_logits: dict[
-            int, Tensor
-        ] = {}  # by step, a row for each query, where the run's head does not give them
+        # By step, a row for each query, where the run's head does not give them.
+        self.known_logits: dict[int, Tensor] = {}
         if joined and joined.logits_nc is not None:
             self.known_logits[0] = torch.zeros(len(self.queries), len(self.queries.classes))
-            self.known_logits[0][joined.scored_indices_n] = joined.logits_nc
+            scored_n = joined.scored_indices_n
+            if task.splits.folds:
+                scored_n = np.searchsorted(task.splits.cross_validated_rows(), scored_n)
+            self.known_logits[0][scored_n] = joined.logits_nc
 
     def choose_images(self, task: ModelTask, settings: Settings) -> ScoredImages:
         """The whole held-out side."""
@@ -123,11 +125,13 @@ class CrossValidatedMonitor(ClassifierMonitor):
     def __init__(self, task: ModelTask, settings: Settings, joined: LinearClassifier | None) -> None:
         super().__init__(task, settings, joined)
         self.settings = settings
-        self.task = task
-        self.folds = task.splits.folds
+        self.task: Any = task
+        self.folds = [fold[task.splits.cross_validated_rows()] for fold in task.splits.folds]  # as masks of the queries
 
     def choose_images(self, task: ModelTask, settings: Settings) -> ScoredImages:
-        return ScoredImages(task.splits.train, task.splits.train, True, tuple(task.splits.notes))
+        train, rows = task.splits.train, task.splits.cross_validated_rows()
+        queries = train if len(rows) == len(train) else train.subset(rows)
+        return ScoredImages(train, queries, True, tuple(task.splits.notes))
 
     def score_run(
         self, modules: nn.ModuleDict, step: int, check_for_stop: Callable[[], None] = lambda: None
@@ -137,29 +141,32 @@ class CrossValidatedMonitor(ClassifierMonitor):
             for number, scored in enumerate(self.folds, 1):
                 log.info(f"Cross-validating: fold {number} of {len(self.folds)}.")
                 with quiet():
-                    logits_2nc[:, scored] = self._train_fold(modules["encoder"], scored, check_for_stop)
+                    logits_2nc[:, scored] = self._train_fold(modules["encoder"], number, check_for_stop)
             self.known_logits = dict(zip((0, self.settings.schedule.max_steps), logits_2nc)) | self.known_logits
         found = super().score_run(modules, step)
         # After step 0, the encoder has learned the labels by which a vote of neighbours would be judged.
         kept = {name: value for name, value in found.items() if not (step and name.startswith("knn_"))}
         return kept | {"folds": len(self.folds)}
 
-    def _train_fold(self, start: nn.Module, scored: np.ndarray, check_for_stop: Callable[[], None]) -> Tensor:
-        """The logits of the `scored` images, before and after training on the others."""
-        settings, task = self.settings, self.task
-        rows = np.flatnonzero(~scored)
+    def _train_fold(self, start: nn.Module, number: int, check_for_stop: Callable[[], None]) -> Tensor:
+        """The logits of the images that this fold scores, before and after training on the others."""
+        settings, task, scored = self.settings, self.task, self.folds[number - 1]
+        labelled = self.bank.subset(np.flatnonzero(~task.splits.folds[number - 1]))
         encoder = build.build_encoder(settings, task)
         model = build.build_method(settings, task, encoder)
         encoder.load_state_dict(start.state_dict())
         if not self.starts_untrained:
-            task.start_head(model, Weights("the run's start"), self.bank.subset(rows), settings)
+            task.start_head(model, Weights("the run's start"), labelled, settings, number)
         model.reset_ema()
         before_nc = self._fold_logits(model.export_modules(), scored)
 
-        source = self.bank.subset(np.resize(rows, max(len(rows), settings.schedule.bs)))  # repeated, to fill a batch
-        stepper = build.build_stepper(settings, model, len(self.bank))
+        source = task.with_targets(labelled, number)
+        source = source.subset(
+            np.resize(np.arange(len(source)), max(len(source), settings.schedule.bs))
+        )  # a whole batch
+        stepper = build.build_stepper(settings, model, len(task.with_targets(self.bank)))
         feed = build.build_feed(settings, task)
-        with contextlib.closing(build.build_loader(settings, task, source)) as loader:
+        with contextlib.closing(build.loader_of(settings, task, source)) as loader:
             batches = iter(loader)
             for step in range(1, settings.schedule.max_steps + 1):
                 check_for_stop()

@@ -68,7 +68,7 @@ def _judge_finetuning(run: RunHistory, shipped: Row) -> Verdict:
         shipped = {"val_constant_top1": run.commonest_share, **shipped}
     verdict = judge_accuracy(shipped, "val", folds)
     baselines = find_baselines(run, last)
-    linear = "a linear head on the whole joined encoder" if run.scores[0].get("joined") else "a linear head"
+    linear = "the classifier that linear makes" if run.scores[0].get("joined") else "a linear head"
     if shipped["step"] == 0:
         verdict.headline += f" That is {linear}, which this folder stands for, since training did not beat it."
         verdict.findings.append(f"The trained network, in last.pth, scores {last['val_top1']:.1f}%.")

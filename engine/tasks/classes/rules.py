@@ -14,9 +14,11 @@ from diptych.engine.tasks.shared.rules import choose_batch, rotate_if_any_rotati
 from diptych.engine.training.task import RunStart
 
 FEW_LABELS, MANY_LABELS = 30, 1000  # a class
+GUESSES_SEEN, MOST_EPOCHS_OF_GUESSES = 12_000, 10  # images in all
 
 
-def choose_for_classifier(draft: Draft, source: Source, start: RunStart) -> None:
+def choose_for_classifier(draft: Draft, source: Source, start: RunStart, has_guesses: bool) -> None:
+    """With `has_guesses`, most of the labels of `source` are a linear classifier's."""
     flags, weights, stats = start
     draft.replace("resize", seeing_whole_images(flags, weights)["resize"])
     draft.choose("crop", (0.5, 1.0) if draft["resize"] == "crop" else (1.0, 1.0))
@@ -30,9 +32,12 @@ def choose_for_classifier(draft: Draft, source: Source, start: RunStart) -> None
     if per_class < MANY_LABELS:
         draft.choose("freeze_bn", True, f"{labels}, which are too few for new statistics")
     draft.rate_share = min(1.0, 0.1 * math.sqrt(per_class / 100))
+    if has_guesses and not has_length:
+        epochs = float(f"{min(MOST_EPOCHS_OF_GUESSES, GUESSES_SEEN / len(source)):.2g}")
+        draft.choose("ep", epochs, "for the labels and the classes that were guessed for the other images")
     draft.choose("ep", None if has_length else 10 if per_class < FEW_LABELS else 15, labels)
     draft.choose("clip", 1.0)
-    choose_batch(draft, 16 if len(source) < 2048 else None, len(source))
+    choose_batch(draft, 16 if len(source) < 2048 else 32 if has_guesses else None, len(source))
 
 
 def _choose_flips_and_turns(draft: Draft, source: Source, stats: DataStats) -> None:

@@ -157,7 +157,7 @@ def test_timm_holds_the_vits_and_they_come_back(kind, tmp_path):
     model = exportable(tmp_path)
     assert to_timm.obstacle(model) is None
     to_timm.write(model, out)
-    torch.testing.assert_close(to_timm.outputs(model, out, images)[0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(to_timm.open_written(model, out)(images)["features"], expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(opened(out)[0](images), expected, atol=1e-4, rtol=0)
 
     config = json.loads((out / "config.json").read_text())
@@ -203,7 +203,7 @@ def test_onnx_holds_joined_layers(tmp_path):
     expected = torch.cat([vector for block in tokens for vector in (block[:, 0], block[:, 3:].mean(1))], 1)
     model = exportable(tmp_path, "layers")
     to_onnx.write(model, out)
-    torch.testing.assert_close(to_onnx.outputs(model, out, images)[0], expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(to_onnx.open_written(model, out)(images)["features"], expected, atol=1e-4, rtol=0)
 
 
 def test_a_run_continued_from_a_folder_resumes_on_other_ranks_without_that_folder(images, tmp_path):
