@@ -86,8 +86,11 @@ class Launch:
 
 
 def _main(argv, before=None):
+    """Drawing the charts would be a third of a tiny run's time, so only commands in the tests' own process do it."""
     from diptych.__main__ import main
+    from diptych.engine.report import charts
 
+    charts._render = lambda draw, x_label: "<svg></svg>"
     if before:
         before()
     return main(argv)

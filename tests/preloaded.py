@@ -2,19 +2,17 @@
 
 import gc
 import importlib
-import io
 
 import conftest  # noqa: F401 (it registers the package)
 from diptych.configs.commands import COMMANDS
 from diptych.configs.tasks import TASKS
+from diptych.models.backbones.description import describe
 
 LIBRARIES = ("timm", "torch._dynamo", "torch.utils.tensorboard", "sklearn.decomposition", "sklearn.linear_model")
 OWN = [command.module for command in COMMANDS.values()] + [f"diptych.engine.tasks.{task}.task" for task in TASKS]
 for name in (*LIBRARIES, *OWN, "diptych.__main__"):
     importlib.import_module(name)
 
-figure = importlib.import_module("matplotlib.figure").Figure()
-figure.subplots().set_title("loads the fonts")
-figure.savefig(io.BytesIO(), format="svg")
+describe("ws_mini4")  # the first network without storage makes torch import much more
 
 gc.freeze()  # or each fork's first collection would walk, and so copy, all of this

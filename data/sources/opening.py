@@ -103,10 +103,12 @@ def _open(plan: Plan, options: Options) -> Store:
 
 
 def _split_by_names(plans: Sequence[Plan], indexes: Sequence[Index]) -> None:
-    """`train.csv val.csv` are two splits, as `train/ val/` are, unless they state splits of their own."""
+    """`train.csv val.csv` are two splits, as `train/ val/` are, unless they state splits of their own. So are
+    `labels.csv test.csv`."""
     names = [stem_of(os.path.basename(plan.paths[0])) for plan in plans]
     sides = splits_among(names)
-    if TRAIN not in sides.values():
+    are_lists = all(plan.kind == "list" for plan in plans)
+    if TRAIN not in sides.values() and not (are_lists and sides and sides.keys() < set(names)):
         return
     if choose_held_out(sides.values()) is not None:
         sides |= {name: UNUSED for name in names if name not in sides and split_named(name) not in (None, TRAIN)}

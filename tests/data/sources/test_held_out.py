@@ -65,3 +65,10 @@ def test_a_packed_copy_keeps_the_splits_and_the_groups(tmp_path):
     plain, packed = open_data([tmp_path / "d/a.csv"]), open_data([tmp_path / "packed"])
     assert Counter(sides_of(packed).values()) == {"train": 2, "val": 1, "test": 1, "unused": 1}
     assert meaning(packed) == meaning(plain) and packed.all.groups.tolist() == plain.all.groups.tolist()
+
+
+def test_a_list_named_test_is_held_out_beside_one_of_any_other_name(tmp_path):
+    lists = {"labels.csv": b"0.png,a\n1.png,b\n2.png,a\n", "test.csv": b"3.png,a\n4.png,b\n"}
+    as_folder(make_tree("{0,1,2,3,4}.png") | lists, tmp_path / "d")
+    splits = open_data([tmp_path / "d" / name for name in lists])
+    assert (len(splits.train), len(splits.val)) == (3, 2)
