@@ -23,7 +23,9 @@ from diptych.engine.results import (
     Embeddings,
     Export,
     PackedCopy,
+    PredictedLabels,
     PredictedMasks,
+    PredictedNumbers,
     Predictions,
     Run,
     Scores,
@@ -31,7 +33,9 @@ from diptych.engine.results import (
 )
 from diptych.engine.results import ClassAnswer as ClassAnswer
 from diptych.engine.results import ComparedWeights as ComparedWeights
+from diptych.engine.results import LabelsAnswer as LabelsAnswer
 from diptych.engine.results import MaskAnswer as MaskAnswer
+from diptych.engine.results import NumberAnswer as NumberAnswer
 
 if TYPE_CHECKING:
     from diptych.engine.inference.encoder import Encoder
@@ -127,7 +131,7 @@ def embed(*, data_path: Images, init_weight: PathLike, out: PathLike | None = No
 @_lists_its_flags
 def predict(
     *, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any
-) -> Predictions | PredictedMasks:
+) -> Predictions | PredictedLabels | PredictedNumbers | PredictedMasks:
     """Label images with a classifier. With `out`, the labels are also written to a CSV file.
 
     A segmenter writes a mask for each image into the folder `out`.

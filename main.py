@@ -35,7 +35,7 @@ from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.engine.store.run.config_file import write_config
 from diptych.engine.store.run.folder import RunFolder
 from diptych.engine.store.weights import initialize_weight, read_weights, single_network
-from diptych.engine.tasks import get_task, summarise_run
+from diptych.engine.tasks import get_task, summarise_run, with_target
 from diptych.engine.tracking.tracker import check_tracker_installed
 from diptych.engine.training import build
 from diptych.engine.training.contents import reads_folders_config, run_outputs
@@ -64,7 +64,7 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
     """Start or resume a run. No file is changed until everything that can be refused has been checked.
 
     `asked` has only the flags that the user set, and `settings` will have a value for every flag. The `task` is
-    pretraining, classes or masks. It chooses the splits, and the `method` that is built around the encoder.
+    pretraining, or a kind of target. It chooses the splits, and the `method` that is built around the encoder.
     """
     started = asked.made_at
 
@@ -74,7 +74,7 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
     is_finished = checkpoint is not None and checkpoint.is_finished and folder.holds(checkpoint)
     if checkpoint:
         settings = resume.resumed_settings(checkpoint, asked)
-        task = get_task(settings.run.method)
+        task = get_task(settings.run.method, settings.data.target)
         if is_finished and _needs_nothing(checkpoint, asked, settings, task, folder):
             return
         folder.lock()  # now, so that a second launch into a live run is refused before the slow scan
@@ -83,8 +83,8 @@ def train(asked: UserFlags, folder: RunFolder) -> None:
         resume.check_data(checkpoint, source)
         check_settings(settings, task.model_class, len(task.with_targets(source)))
     else:
-        task = get_task(asked.or_default("method"))
-        flags = with_method_defaults(asked)
+        flags = with_method_defaults(with_target(asked))
+        task = get_task(asked.or_default("method"), flags.get("target"))
         weights = dist.together(lambda: read_weights(flags.get("init_weight") or "random"))
         source = task.open_splits(data_settings(flags), asked.or_default("seed")).train
         settings = resolve_settings(flags, task, weights, source, started)

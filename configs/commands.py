@@ -41,6 +41,7 @@ _IMAGES = (
     "exclude",
     "label_pattern",
     "label_column",
+    "target",
     "group_column",
     "group_pattern",
     "encoding",

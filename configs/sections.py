@@ -9,6 +9,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from diptych.configs.tasks import TASK_OF_TARGET
+
 Size = tuple[int, int]  # height and width
 Range = tuple[float, float]  # low and high
 EXPORT_FORMATS = ("torchvision", "timm", "transformers", "detectron2", "onnx")
@@ -47,7 +49,8 @@ class DataSettings:
     include: tuple[str, ...] = flag((), "use only the paths that match one of these patterns")
     exclude: tuple[str, ...] = flag((), "leave out the paths that match one of these patterns")
     label_pattern: str | None = flag(None, "a regular expression on the path, whose group is the label")
-    label_column: str | None = flag(None, "the column of labels: a name, or a number from 1")
+    label_column: tuple[str, ...] = flag((), "the column of labels, or several: by name, or by number from 1")
+    target: str | None = flag(None, "what the labels are, if the data leaves it open", choices=tuple(TASK_OF_TARGET))
     group_column: str | None = flag(None, "the column of patients, parts or scenes; none turns found groups off")
     group_pattern: str | None = flag(None, "a regular expression on the path, whose group is the patient or part")
     encoding: str | None = flag(None, "of lists that are not UTF-8, such as gbk, shift_jis or cp1251", free=True)

@@ -4,9 +4,13 @@ from pathlib import Path
 
 TASKS = {  # by folder, the command that trains it. A run's stored settings name that command as their `method`
     "classes": "finetune",
+    "labels": "finetune",
+    "numbers": "finetune",
     "masks": "segment",
 }
-TASK_OF_COMMAND = {command: task for task, command in TASKS.items()}
+# Of several tasks that share a command, the first declares its flags, and --target or else the data chooses among them.
+TASK_OF_TARGET = {"class": "classes", "labels": "labels", "number": "numbers"}
+TASK_OF_COMMAND = {command: next(task for task in TASKS if TASKS[task] == command) for command in TASKS.values()}
 
 
 def task_folder(task: str) -> Path:

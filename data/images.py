@@ -29,5 +29,6 @@ def open_images(data: DataSettings, paths: Sequence[str] = (), quiet: bool = Fal
         exclude=data.exclude,
         label_pattern=data.label_pattern,
         encoding=data.encoding,
+        target=data.target,
         quiet=quiet,
     )

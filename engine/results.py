@@ -44,7 +44,10 @@ class BestEncoder:
 
 @dataclass(frozen=True)
 class Scores:
-    """How well frozen features tell the held-out images' classes. The figures are None if no honest score exists."""
+    """How well frozen features tell the held-out images' targets. The figures are None if no honest score exists.
+
+    Those up to `constant_top1` are for classes alone. `score` is the main one of any task.
+    """
 
     top1: float | None
     top1_low: float | None
@@ -67,15 +70,27 @@ class Scores:
     recalls: dict[str, float] = field(default_factory=dict)
     """For each class, the share of its images that were recognised."""
     path: Path | None = None
-    """The classifier, if `linear` was given `out`."""
+    """The model, if `linear` was given `out`."""
     report: Path | None = None
     """The page, if `linear` was given `out` or `exp_dir`."""
+    score_name: str = "top1"
+    """Of the main score: "top1" for classes, "map" for several labels, and "mae" for a number."""
+    score: float | None = None
+    score_low: float | None = None
+    score_high: float | None = None
+    headline: str = ""
+    """The score in words, beside that of the simplest guess."""
+    outcome: str = ""
+    """From `linear`: its verdict in a word or two, such as "better" or "cannot tell"."""
+    findings: list[str] = field(default_factory=list)
+    """From `linear`: the sentences that follow the headline."""
 
     @classmethod
-    def of(cls, prefix: str, scores: dict[str, float], **others: Any) -> Scores:
+    def of(cls, prefix: str, scores: dict[str, float], score_name: str, **others: Any) -> Scores:
         names = [field.name for field in fields(cls)]
         figures: dict[str, Any] = {name: scores.get(f"{prefix}_{name}") for name in names[: names.index("scores")]}
-        return cls(**figures, scores=scores, **others)
+        figures |= {f"score{end}": scores.get(f"{prefix}_{score_name}{end}") for end in ("", "_low", "_high")}
+        return cls(**figures, scores=scores, score_name=score_name, **others)
 
 
 @dataclass(frozen=True)
@@ -157,6 +172,53 @@ class ClassAnswer:
     confidence: float
     probabilities: dict[str, float]
     """By class."""
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedLabels:
+    """The labels that a model of several labels gives each readable image."""
+
+    paths: list[str] = field(repr=False)
+    labels: list[list[str]] = field(repr=False)
+    scores: dict[str, float]
+    """With the mAP, if the images have labels."""
+    classes: list[str]
+    """All labels that the model knows."""
+    probabilities: np.ndarray | None = field(default=None, repr=False)
+    """(images, labels), if they were asked for."""
+
+
+@dataclass(frozen=True)
+class LabelsAnswer:
+    """What a model of several labels from `load_model` says of one image."""
+
+    labels: list[str]
+    """Those whose probability is above their threshold. There may be none."""
+    probabilities: dict[str, float]
+    """By label."""
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedNumbers:
+    """A model's number for each readable image."""
+
+    paths: list[str] = field(repr=False)
+    values: np.ndarray = field(repr=False)
+    lows: np.ndarray = field(repr=False)
+    """With `highs`, the intervals that hold 90% of the truths."""
+    highs: np.ndarray = field(repr=False)
+    scores: dict[str, float]
+    """With the mean absolute error, if the images have numbers."""
+
+
+@dataclass(frozen=True)
+class NumberAnswer:
+    """What a model of a number from `load_model` says of one image."""
+
+    value: float
+    low: float
+    """With `high`, the interval that holds the truth for 90% of the images."""
+    high: float
 
 
 @dataclass(frozen=True, eq=False)

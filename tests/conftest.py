@@ -165,6 +165,23 @@ def make_masked(
     return Path(folder)
 
 
+def make_measured(folder, count, columns, seed=0, name="metadata.csv"):
+    """Images that may be red, striped, both or neither, and whose brightness is their weight and their grade."""
+    rng = np.random.default_rng(seed)
+    Path(folder, "images").mkdir(parents=True, exist_ok=True)
+    lines = [",".join(["path", *columns])]
+    for number in range(count):
+        red, striped, weight = number % 2, number // 2 % 2, rng.uniform(0, 1)
+        pixels = 50 + 110 * weight + red * np.array([50, -25, -25]) + rng.normal(0, 8, (16, 16, 3))
+        pixels += striped * 30 * np.sin(1.2 * np.arange(16) + rng.uniform(0, 6.28))[:, None]
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(Path(folder, f"images/{number:03}.png"))
+        cells = {"red": red, "striped": striped, "weight": f"{weight:.3f}", "grade": int(4 * weight)}
+        cells["tags"] = "|".join(["red"] * red + ["striped"] * striped) or "none"
+        lines.append(",".join([f"images/{number:03}.png", *(str(cells[column]) for column in columns)]))
+    Path(folder, name).write_text("\n".join(lines) + "\n")
+    return Path(folder)
+
+
 @pytest.fixture(scope="session")
 def images(tmp_path_factory):
     """44 training and 12 validation images in two classes."""

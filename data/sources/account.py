@@ -9,6 +9,7 @@ import numpy as np
 from diptych.data.skipped import printable
 from diptych.data.sources.index import Index
 from diptych.data.sources.source import Splits
+from diptych.data.sources.values.table import NUMBER, Targets
 
 log = logging.getLogger("diptych")
 
@@ -25,7 +26,9 @@ def log_account(splits: Splits) -> None:
 
     lines += [index.meta["bands"] for index in indexes if "bands" in index.meta]
 
-    if source.classes:
+    if source.targets:
+        lines.append(_describe_targets(source.targets, _origin(indexes, "labels_from")))
+    elif source.classes:
         shown = ", ".join(name[:40] for name in source.classes[:_SHOWN_CLASSES])
         shown += ", ..." * (len(source.classes) > _SHOWN_CLASSES)
         lines.append(f"Classes: {len(source.classes):,} ({shown}){_origin(indexes, 'labels_from')}.")
@@ -50,6 +53,26 @@ def log_account(splits: Splits) -> None:
         log.warning(printable(warning))
 
 
+def _describe_targets(targets: Targets, origin: str) -> str:
+    unknown = int(np.count_nonzero(~targets.is_known()))
+    if unknown == len(targets.values_nk):
+        return "Labels: none that can be read."
+    if targets.kind == NUMBER:
+        line = f"A number for each image: {np.nanmin(targets.values_nk):g} to {np.nanmax(targets.values_nk):g}{origin}."
+        return line + f" Without one: {_count(unknown, 'image')}." * bool(unknown)
+    shown = ", ".join(name[:40] for name in targets.names[:_SHOWN_CLASSES])
+    shown += ", ..." * (len(targets.names) > _SHOWN_CLASSES)
+    line = f"Labels, of which an image may have several: {len(targets.names):,} ({shown}){origin}."
+    if unknown:
+        line += f" Unknown for {_count(unknown, 'image')}."
+        line += " An empty cell is unknown, so write none for an image without a label." * bool(
+            targets.lists_all_n.any()
+        )
+    if partly := int(np.isnan(targets.values_nk).any(1).sum()) - unknown:
+        line += f" Partly unknown for {_count(partly, 'image')}."
+    return line
+
+
 def _describe_splits(splits: Splits, indexes: Sequence[Index]) -> list[str]:
     parts = {"train": splits.train, "val": splits.val, "test": splits.test}
     *first, last = (f"{len(part):,} in {name}" for name, part in parts.items() if part is not None)
@@ -64,6 +87,7 @@ def _describe_splits(splits: Splits, indexes: Sequence[Index]) -> list[str]:
 
 def list_warnings(splits: Splits) -> list[str]:
     notes = [note for store in splits.all.stores for note in store.index.meta["notes"]]
+    notes += filter(None, [splits.all.target_doubt, splits.all.targets.problem if splits.all.targets else ""])
     return notes + _describe_unsupported(splits.unsupported)
 
 

@@ -12,16 +12,27 @@ from diptych.data.sources.repeats import merge_repeats
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.spelling import find_typos, unify
 from diptych.data.sources.stores import Store
+from diptych.data.sources.values.reading import find_kind, read_targets
+from diptych.data.sources.values.table import CLASS
 
 _SHOWN = 5
 
 
 def combine(
-    stores: Sequence[Store], prefixes: Sequence[str], titles: Sequence[str] = (), classes: list[str] | None = None
+    stores: Sequence[Store],
+    prefixes: Sequence[str],
+    titles: Sequence[str] = (),
+    classes: list[str] | None = None,
+    target: str | None = None,
 ) -> Splits:
     """Each index's `is_val` holds TRAIN, VAL, TEST or UNUSED. `titles` names the stores if they may share images."""
     indexes = [store.index for store in stores]
-    whole = _join(stores, prefixes)
+    kind = find_kind(indexes, CLASS if classes is not None else target)
+    if kind.target == CLASS:
+        whole = replace(_join(stores, prefixes, *_match_classes(indexes)), target_doubt=kind.doubt)
+    else:
+        no_classes = np.full(sum(map(len, indexes)), -1)
+        whole = replace(_join(stores, prefixes, no_classes, []), targets=read_targets(indexes, kind.target))
     sides = whole.column("is_val")
     kept = merge_repeats(whole, sides, titles) if titles else np.ones(len(whole), bool)
     order = np.flatnonzero(kept)[np.argsort(sides[kept], kind="stable")]
@@ -42,9 +53,8 @@ def combine(
     return Splits(train, val, whole, unsupported, test)
 
 
-def _join(stores: Sequence[Store], prefixes: Sequence[str]) -> Source:
-    """All rows in their order, with the classes matched by name."""
-    indexes = [store.index for store in stores]
+def _match_classes(indexes: Sequence[Index]) -> tuple[np.ndarray, list[str]]:
+    """The labels of all rows in their order, and the classes, which are matched by name."""
     own_classes = [index.meta["classes"] for index in indexes]
     trained_first = sorted(indexes, key=lambda index: TRAIN not in index.arrays["is_val"])
     spelled = unify((name for index in trained_first for name in index.meta["classes"]), own_classes)
@@ -54,7 +64,11 @@ def _join(stores: Sequence[Store], prefixes: Sequence[str]) -> Source:
     for name, meant in [(name, meant) for name, meant in spelled.items() if name != meant][:_SHOWN]:
         indexes[0].note(f"The class '{name}' is read as '{meant}'.")
     _point_out_typos(indexes[0], list(numbers), labels, [[spelled[name] for name in own] for own in own_classes])
+    return labels, list(numbers)
 
+
+def _join(stores: Sequence[Store], prefixes: Sequence[str], labels: np.ndarray, classes: list[str]) -> Source:
+    indexes = [store.index for store in stores]
     grouped = [index for index in indexes if (index.arrays["groups"] != NO_GROUP).any()]
     groups = np.concatenate([index.arrays["groups"] for index in indexes]) if grouped else None
     groups_from = " and ".join(dict.fromkeys(index.meta.get("groups_from") or "the packed copy" for index in grouped))
@@ -62,7 +76,7 @@ def _join(stores: Sequence[Store], prefixes: Sequence[str]) -> Source:
     rows = np.arange(len(labels), dtype=np.int32)
     picked = np.concatenate([index.arrays.get("picked", np.zeros(len(index), np.int8)) for index in indexes]) > 0
     return Source(
-        stores, prefixes, starts, rows, labels, list(numbers), groups, groups_from, picked if picked.any() else None
+        stores, prefixes, starts, rows, labels, classes, groups, groups_from, picked if picked.any() else None
     )
 
 

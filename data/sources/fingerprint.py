@@ -23,19 +23,24 @@ def fingerprint(source: Source) -> dict[str, Any]:
     """Plain strings and numbers. It reads a few files, so take it once for a run."""
     sizes = source.column("sizes")
     probed = np.unique(np.linspace(0, len(source) - 1, PROBES).astype(int)).tolist() if len(source) else []
+    labels = source.labels
+    if source.targets:  # each image's checksum of them stands for its label
+        labels = np.array([zlib.crc32(values_k.tobytes()) for values_k in source.targets.values_nk], np.int64)
     record = {
         "format_version": FORMAT_VERSION,
         "count": len(source),
         "classes": list(source.classes),
         "names": _checksum_names(source),
         "sizes": zlib.crc32(sizes.data),
-        "labels": zlib.crc32(source.labels.tobytes()),
+        "labels": zlib.crc32(labels.tobytes()),
         "probes": {source.name(index): _probe(*source.locate(index)) for index in probed},
     }
+    if source.targets:
+        record["has_targets"] = True
     if len(source) and source.has_mask().all():
         record["masks"] = _checksum_masks(source, probed)
     if len(source) <= NAMED_UP_TO:
-        files = [[source.name(index) for index in range(len(source))], sizes.tolist(), source.labels.tolist()]
+        files = [[source.name(index) for index in range(len(source))], sizes.tolist(), labels.tolist()]
         record["files"] = base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
     return record
 
@@ -101,6 +106,8 @@ def _probe(store: Store, row: int) -> int:
 
 def _files(record: dict[str, Any]) -> dict[str, tuple[int, str | None]]:
     names, sizes, labels = json.loads(zlib.decompress(base64.b64decode(record["files"])))
+    if record.get("has_targets"):
+        return {name: (size, str(label)) for name, size, label in zip(names, sizes, labels)}
     classes = [*record["classes"], None]
     return {name: (size, classes[label]) for name, size, label in zip(names, sizes, labels)}
 

@@ -72,6 +72,12 @@ class Index:
         self.arrays["labels"] = np.where(labels < 0, -1, np.searchsorted(used, labels)).astype(np.int32)
         self.meta["classes"] = [self.meta["classes"][label] for label in used]
 
+    def drop_labels(self) -> None:
+        """With all that `meta` says about how to read their cells."""
+        self.arrays["labels"], self.meta["classes"] = np.full(len(self), -1, np.int32), []
+        for key in ("target", "label_names", "label_separator", "several_rows"):
+            self.meta.pop(key, None)
+
     def take(self, rows: np.ndarray) -> "Index":
         """Another index of just these rows, in this order, without what is attached to them."""
         arrays = {key: values[rows] for key, values in self.arrays.items() if _is_by_row(key)}
@@ -146,6 +152,7 @@ class Index:
         texts = [meta["kind"], meta["root"], *(meta.get(f"{key}_from", "") for key in ("labels", "splits", "groups"))]
         for reason, (count, unit, example) in meta.get("left_out", {}).items():
             texts += [reason, unit, example, f"{count:d}"]
+        texts += [meta.get("target", ""), meta.get("several_rows", ""), *meta.get("label_names", [])]
         by_row = [*_COLUMNS, *filter(_is_by_row, arrays)]
         return (
             all(isinstance(text, str) for text in texts + meta["classes"] + meta["notes"])

@@ -27,6 +27,7 @@ from diptych.data.sources.scans.paths import Plan, make_plans
 from diptych.data.sources.scans.scanning import scan
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.stores import Store, open_store
+from diptych.data.sources.values.table import LABELS
 from diptych.data.sources.words import split_named, splits_among, words_of
 
 log = logging.getLogger("diptych")
@@ -35,21 +36,25 @@ log = logging.getLogger("diptych")
 def open_data(
     paths: Sequence[str],
     *,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     group_column: str | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
     label_pattern: str | None = None,
     encoding: str | None = None,
+    target: str | None = None,
     quiet: bool = False,
 ) -> Splits:
     """Collective: the master scans, and all ranks share the result. Unless `quiet`, logs what was understood.
 
     `include` and `exclude` are glob patterns on the images' paths, and the group of `label_pattern` is the label.
+    `target` says whether the labels are a class, several labels or a number, which is otherwise told from the data.
     """
     paths = _as_tuple(paths)
     patterns = _as_tuple(include), _as_tuple(exclude), label_pattern or None
-    options = Options(label_column, group_column, *patterns, encoding or None)
+    columns = _as_tuple(label_column)
+    changes_scan = target == LABELS or len(columns) > 1  # else one cached index serves every target
+    options = Options(columns, group_column, *patterns, encoding or None, target if changes_scan else None)
     plans = dist.on_master(lambda: make_plans(paths))
     stores = [_open(plan, options) for plan in plans]
     indexes = [store.index for store in stores]
@@ -59,7 +64,7 @@ def open_data(
     common = os.path.commonpath(places)
     prefixes = ["" if place == common else os.path.relpath(place, common) + "/" for place in places]
     may_overlap = any(plan.kind in ("list", "files") for plan in plans)
-    splits = combine(stores, prefixes, [plan.paths[0] for plan in plans] if may_overlap else ())
+    splits = combine(stores, prefixes, [plan.paths[0] for plan in plans] if may_overlap else (), target=target)
     release_freed_memory()
 
     if not len(splits.all):

@@ -4,18 +4,24 @@ import re
 from dataclasses import dataclass
 
 from diptych.configs.errors import UserError
+from diptych.data.sources.values.table import LABELS
 
 ENCODINGS = "cp1252, cp1251, gbk, shift_jis or utf-16"
 
 
 @dataclass(frozen=True)
 class Options:
-    label_column: str | None = None
+    label_columns: tuple[str, ...] = ()
     group_column: str | None = None
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     label_pattern: str | None = None
     encoding: str | None = None  # of lists and label files that are not UTF-8
+    target: str | None = None  # --target, where it changes which cells are read
+
+    @property
+    def wants_labels(self) -> bool:
+        return self.target == LABELS
 
     @property
     def groups_are_off(self) -> bool:
@@ -34,7 +40,7 @@ class Options:
             raise UserError(f"--encoding {self.encoding} is not known. Give a name such as {ENCODINGS}.") from None
 
     def _check_label_pattern(self, pattern: str) -> None:
-        if self.label_column:
+        if self.label_columns:
             raise UserError("--label_pattern and --label_column both say where the labels are. Give one of them.")
         compile_path_pattern(pattern, "label")
 

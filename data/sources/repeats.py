@@ -11,6 +11,7 @@ from diptych.configs.errors import UserError
 from diptych.data.sources.index import Index, strings
 from diptych.data.sources.source import Source
 from diptych.data.sources.tables.repeated_rows import describe_crossing
+from diptych.data.sources.values.table import Targets
 
 
 def merge_repeats(whole: Source, sides: np.ndarray, titles: Sequence[str]) -> np.ndarray:
@@ -40,6 +41,8 @@ def merge_repeats(whole: Source, sides: np.ndarray, titles: Sequence[str]) -> np
         keeper = min(masked or rows, key=lambda row: sides[row] != side)
         kept[rows], kept[keeper], sides[keeper] = False, True, side
         whole.labels[keeper] = whole.labels[labelled[0]] if labelled else -1
+        if whole.targets is not None:
+            _merge_targets(whole.targets, rows, keeper, path, [titles[store_of[row]] for row in rows])
         if whole.groups is not None:
             whole.groups[keeper] = next((whole.groups[row] for row in rows if whole.groups[row] >= 0), -1)
         if whole.picked is not None:
@@ -51,6 +54,15 @@ def merge_repeats(whole: Source, sides: np.ndarray, titles: Sequence[str]) -> np
     if crossing:
         indexes[0].note(describe_crossing(len(crossing), crossing[0]))
     return kept
+
+
+def _merge_targets(targets: Targets, rows: list[int], keeper: int, path: str, titles: list[str]) -> None:
+    """One list may know what another leaves unknown."""
+    lowest_k, highest_k = (extreme.reduce(targets.values_nk[rows]) for extreme in (np.fmin, np.fmax))
+    if (differs_k := lowest_k < highest_k).any():
+        name = targets.names[differs_k.argmax()]
+        raise UserError(f"{' and '.join(titles)} differ on '{name}' for {path}. Keep the image in one of them.")
+    targets.values_nk[keeper], targets.lists_all_n[keeper] = highest_k, targets.lists_all_n[rows].any()
 
 
 def _find_repeats(indexes: Sequence[Index]) -> Iterator[tuple[str, list[int]]]:

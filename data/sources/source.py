@@ -11,6 +11,7 @@ import numpy as np
 
 from diptych.data.sources.index import MASK, TEST, TRAIN, UNUSED, VAL
 from diptych.data.sources.stores import ParquetStore, Store
+from diptych.data.sources.values.table import Targets
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,6 +28,8 @@ class Source:
     groups_from: str = ""  # such as "the column 'patient_id'"
     # Whether a model picked the image for labelling. Those are no fair sample, so none is scored. None if no image was.
     picked: np.ndarray | None = None
+    targets: Targets | None = None  # several labels or a number for each image. There are then no `classes`
+    target_doubt: str = ""  # why the classes may be such targets, with the flags that settle it
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,7 +89,11 @@ class Source:
         if not isinstance(indices, slice):
             indices = np.asarray(indices, None if len(indices) else np.int64)
         groups, picked = (None if values is None else values[indices] for values in (self.groups, self.picked))
-        return replace(self, rows=self.rows[indices], labels=self.labels[indices], groups=groups, picked=picked)
+        known: dict[str, Any] = {
+            "labels": self.labels[indices],
+            "targets": self.targets and self.targets.subset(indices),
+        }
+        return replace(self, rows=self.rows[indices], groups=groups, picked=picked, **known)
 
     def is_picked(self) -> np.ndarray:
         return np.zeros(len(self), bool) if self.picked is None else self.picked
@@ -104,6 +111,7 @@ class Source:
             labels=np.concatenate([self.labels, other.labels]),
             groups=np.concatenate([self.groups, other.groups]) if has_groups else None,
             picked=np.concatenate([self.is_picked(), other.is_picked()]),
+            targets=None,
         )
 
     def files(self) -> list[str | None]:

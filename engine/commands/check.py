@@ -26,6 +26,7 @@ from diptych.data.skipped import MAX_SHARE, printable
 from diptych.data.sources.containers.listing import OUTPUT_MARKER
 from diptych.data.sources.index import TEST, TRAIN, UNUSED, VAL
 from diptych.data.sources.source import Source, Splits
+from diptych.data.sources.values.table import LABELS, NUMBER, Targets
 from diptych.data.survey import Survey, find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker
 from diptych.engine.commands.check_masks import check_masks
@@ -125,7 +126,7 @@ def _resolve(asked: UserFlags, source: Source, channels: int) -> tuple[InputSett
 def _describe(splits: Splits, found: Survey, good: np.ndarray) -> dict[str, Any]:
     source, facts, sides = splits.all, found.facts[good], splits.sides()[good]
     is_train, is_val, is_test = (sides == side for side in (TRAIN, VAL, TEST))
-    labels = source.labels[good]
+    labels, targets = source.labels[good], source.subset(good).targets
 
     def count_classes(side: np.ndarray) -> dict[str, int]:
         counts = np.bincount(labels[side & (labels >= 0)], minlength=len(source.classes))
@@ -147,11 +148,20 @@ def _describe(splits: Splits, found: Survey, good: np.ndarray) -> dict[str, Any]
         "classes": count_classes(is_train),
         "val_classes": count_classes(is_val) if is_val.any() else {},
         "test_classes": count_classes(is_test) if is_test.any() else {},
-        "unlabelled": int((labels < 0).sum()),
+        "unlabelled": int((~targets.is_known() if targets else labels < 0).sum()),
+        **({"target": targets.kind, targets.kind: _describe_targets(targets)} if targets else {}),
         "duplicates": named,
         "duplicates_across_splits": [names for names, own in zip(named, sets) if len(set(sides[own]) - {UNUSED}) > 1],
         "near_copies_across_splits": _name_near_copies(splits, found),
     }
+
+
+def _describe_targets(targets: Targets) -> dict[str, Any]:
+    if targets.kind == LABELS:
+        return targets.counts()
+    values = targets.values_nk[targets.is_known(), 0]
+    ends = dict(zip(("least", "median", "most"), np.quantile(values, [0, 0.5, 1]).tolist())) if len(values) else {}
+    return {"name": targets.names[0], "distinct": len(np.unique(values)), **ends}
 
 
 def _name_near_copies(splits: Splits, found: Survey) -> list[dict[str, Any]]:
@@ -177,6 +187,14 @@ def _tell(report: dict[str, Any], unreadable_share: float) -> None:
             f"{len(counts)} classes, from {counts[least]:,} images ({least}) to {counts[most]:,} ({most})."
         )
         (log.warning if counts[most] > UNBALANCED * counts[least] else log.info)(line)
+    if counts := {name: own["yes"] for name, own in report.get(LABELS, {}).items()}:
+        least, most = min(counts, key=counts.get), max(counts, key=counts.get)
+        log.info(
+            printable(f"{len(counts)} labels, on {counts[least]:,} images ({least}) to {counts[most]:,} ({most}).")
+        )
+    if "median" in report.get(NUMBER, {}):
+        line = "{name} has {distinct:,} values, from {least:g} to {most:g} (median {median:g})."
+        log.info(printable(line.format(**report[NUMBER])))
     log.info(f"This machine loads {report['images_per_sec']:,.0f} images a second, with their views.")
     if sets := report["duplicates"]:
         log.warning(printable(f"{len(sets):,} sets of exact duplicates, such as {' and '.join(sets[0][:2])}."))

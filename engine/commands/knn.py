@@ -44,7 +44,8 @@ def run(asked: UserFlags) -> Scores:
 
     found = scores.classification_scores(ranked_qk, queries["labels"], groups_of(held_out)[queries["indices"].numpy()])
     metrics = model.predictor.finish("knn", found) | {"effective_rank": effective_rank(queries["features"])}
-    log.info(scores.describe_accuracy(metrics, "knn"))
+    log.info(headline := scores.describe_accuracy(metrics, "knn"))
     details = {"train_images": len(labels), "val_images": len(ranked_qk), "k": k}
     eval_results.record("knn", asked, metrics, details | {"labels_per_class": data.labels_per_class, "seed": seed})
-    return Scores.of("knn", metrics, recalls=scores.recalls(ranked_qk[:, 0], queries["labels"], classes))
+    recalls = scores.recalls(ranked_qk[:, 0], queries["labels"], classes)
+    return Scores.of("knn", metrics, "top1", recalls=recalls, headline=headline)

@@ -32,6 +32,7 @@ from diptych.data.sources.index import MAGIC, MASK, TRAIN, Index, IndexBuilder
 from diptych.data.sources.packed import INDEX_FILE, PACKED_COLUMNS, PIXELS_FILE
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.stores import ArrayStore
+from diptych.data.sources.values.reading import packed_cell, packed_meta
 from diptych.data.survey import for_each_image
 from diptych.engine.results import PackedCopy
 from diptych.engine.store.outputs import Output
@@ -73,6 +74,8 @@ def run(asked: UserFlags) -> PackedCopy:
     tile = asked.get("tile")
     data = asked.section(DataSettings)
     splits = open_images(data)
+    if splits.all.targets and splits.all.targets.problem:  # the copy would not have that cell any more
+        raise UserError(printable(splits.all.targets.problem))
     size = asked.get("pack_size") or tile or max(DEFAULT_SIZE, math.ceil(max(asked.get("input_size", [0])) * 8 / 7))
     workers = asked.get("dataloader_workers", hardware.usable_cores())
     splits = dataclasses.replace(splits, all=_with_dicom_groups(splits.all, data.group_column, workers))
@@ -179,6 +182,7 @@ def _write_pixels(file: BinaryIO, splits: Splits, packing: _Packing, workers: in
     def append(index: int, pieces: Iterable[tiles.Tile], masks: list[np.ndarray]) -> None:
         name, is_val = source.name(index), int(sides[index])
         label = source.classes[source.labels[index]] if source.labels[index] >= 0 else None
+        label = packed_cell(source.targets, index) if source.targets else label
         # Tiles of one scene resemble each other, so a split must not divide them.
         stated = -1 if source.groups is None else int(source.groups[index])
         group = f"{name} {sizes[index]}" if tile and stated < 0 else stated
@@ -210,6 +214,7 @@ def _write_pixels(file: BinaryIO, splits: Splits, packing: _Packing, workers: in
         name, reason = next(iter(skipped.reasons.items()))
         raise UserError(f"None of the {len(source):,} files is readable; for example {printable(name)}: {reason}.")
     packed = builder.finish()
+    packed.meta |= packed_meta([store.index for store in source.stores], source.targets, source.target_doubt)
     if source.picked is not None:
         packed.arrays["picked"] = source.picked[originals].astype(np.int8)
     if legend and mask_owners:

@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 # The folds of a cross-validation share their training images, so its score varies more than that of as many
 # independent images would (Bates, Hastie and Tibshirani, 2023).
 CROSS_VALIDATED_VARIANCE = 1.5
+RESAMPLES = 200
 
 
 def student(degrees: int, comparisons: int = 1) -> float:
@@ -54,6 +55,24 @@ def jackknife_interval(
         return score, 0.0, 100.0
     margin = student(degrees) * math.sqrt(degrees * score_of(totals_1k - counts_gk).var())
     return score, max(score - margin, 0.0), min(score + margin, 100.0)
+
+
+def resampled_margin(
+    score_of: Callable[[np.ndarray], float], groups_n: np.ndarray, variance_factor: float = 1.0
+) -> tuple[float, float]:
+    """Any score in its own unit, and the half-width of its interval, from a bootstrap over the groups.
+
+    `score_of` takes how often each image counts, and may give NaN. One group alone leaves the margin infinite.
+    """
+    score = score_of(np.ones(len(groups_n)))
+    numbers_n = np.unique(groups_n, return_inverse=True)[1]
+    groups, rng = int(numbers_n.max()) + 1, np.random.default_rng(0)
+    draws = (np.bincount(rng.integers(groups, size=groups), minlength=groups) for _ in range(RESAMPLES))
+    scores_r = np.array([score_of(counts_g[numbers_n].astype(np.float64)) for counts_g in draws])
+    if groups < 2 or np.isfinite(scores_r).sum() < 2:
+        return score, math.inf
+    variance = np.nanvar(scores_r, ddof=1) * groups / (groups - 1)
+    return score, student(groups - 1) * math.sqrt(variance * variance_factor)
 
 
 def paired_difference(

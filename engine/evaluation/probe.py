@@ -125,7 +125,7 @@ def fit_path(examples: Examples, decays: Sequence[float]) -> list[LinearHead]:
     if examples.are_components:
         scale_d[:] = math.sqrt(np.square(scale_d).mean())
     scale_d *= math.sqrt(len(scale_d))
-    features_nd = _standardised(examples, mean_d, scale_d)
+    features_nd = standardised(examples, mean_d, scale_d)
     labels_n = examples.labels.numpy()
     if len(features_nd) < min(len(mean_d), BLOCK):
         solutions = fit_on_kernel(features_nd.astype(np.float64) @ features_nd.T, labels_n, examples.classes, decays)
@@ -176,7 +176,7 @@ def fit_on_kernel(
     ]
 
 
-def _standardised(examples: Examples, mean_d: np.ndarray, scale_d: np.ndarray) -> np.ndarray:
+def standardised(examples: Examples, mean_d: np.ndarray, scale_d: np.ndarray) -> np.ndarray:
     shape, dtype = (len(examples.rows), len(mean_d)), examples.features_nd.dtype
     if math.prod(shape) <= MOST_IN_MEMORY:
         features_nd = np.empty(shape, dtype)

@@ -12,6 +12,7 @@ from torch import Tensor
 from diptych.engine.evaluation.intervals import CROSS_VALIDATED_VARIANCE, share_interval
 
 Metrics = dict[str, float]
+NOT_IN_PERCENT = ("mae", "r2", "kappa")
 
 
 def with_interval(name: str, score_low_high: tuple[float, float, float]) -> Metrics:
@@ -26,12 +27,19 @@ def prefixed(prefix: str, scores: Mapping[str, float]) -> Metrics:
     return {f"{prefix}_{name}": value for name, value in scores.items()}
 
 
+def figure(name: str, value: float) -> str:
+    """A score's value as it is shown. `name` may have a prefix."""
+    if not name.endswith(NOT_IN_PERCENT):
+        return f"{value:.1f}"
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
+
+
 def describe(scores: Mapping[str, float], prefix: str, name: str, images: str = "held-out images") -> str:
     """A score in words, with its interval and its count as far as they are stored."""
     key = f"{prefix}_{name}"
-    text = f"{scores[key]:.1f}%"
+    text = figure(name, scores[key]) + "%" * (name not in NOT_IN_PERCENT)
     if f"{key}_low" in scores:
-        text += f" (95% interval {scores[f'{key}_low']:.1f} to {scores[f'{key}_high']:.1f})"
+        text += f" (95% interval {figure(name, scores[f'{key}_low'])} to {figure(name, scores[f'{key}_high'])})"
     if (count := scores.get(f"{prefix}_images")) is None:
         return text
     groups = scores.get(f"{prefix}_groups", count)

@@ -14,7 +14,8 @@ START = "the starting weights"
 DOWNLOAD = "hf:facebook/dinov2-small"
 LABELS_PLACEHOLDER = "LABELLED_IMAGES"
 READING_FLAGS = (
-    "include", "exclude", "label_pattern", "label_column", "group_column", "group_pattern", "encoding", "val_fraction",
+    "include", "exclude", "label_pattern", "label_column", "target", "group_column", "group_pattern", "encoding",
+    "val_fraction",
 )  # fmt: skip
 WORST_FIRST = ("worse", "no better", "too few labels", "better")
 

@@ -23,7 +23,7 @@ LAUNCH_ONLY = (
     "dataloader_workers", "timeout", "profile", "tb_lg_dir", "overwrite",
 )  # fmt: skip
 # What a checkpoint means if it is older than a flag, where that is not the flag's default.
-OLDER_RUNS = {"features": "last", "folds": 0}
+OLDER_RUNS = {"features": "last", "folds": 0, "target": "class"}
 
 
 def find_checkpoint(folder: RunFolder, asked: UserFlags) -> Checkpoint | None:

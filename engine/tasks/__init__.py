@@ -5,7 +5,10 @@ from pathlib import Path
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.tasks import TASK_OF_COMMAND, TASKS
+from diptych.configs.settings import UserFlags
+from diptych.configs.tasks import TASK_OF_COMMAND, TASK_OF_TARGET, TASKS
+from diptych.data.targets import target_kind
+from diptych.engine.evaluation.splits import data_settings
 from diptych.engine.report.history import RunHistory, read_history
 from diptych.engine.report.run_page import TaskReport
 from diptych.engine.results import Run
@@ -19,11 +22,24 @@ from diptych.models.methods import get_method
 NOT_SCORES = ("step", "seconds", "format_version", "best_step", "joined")
 
 
-def get_task(method: str) -> Task:
-    """Stored settings name a task's command in the place of a method."""
+def get_task(method: str, target: str | None = None) -> Task:
+    """Stored settings name a task's command in the place of a method. Where several share it, `target` chooses."""
+    if target and _serves_targets(method):
+        return task_for_target(target)
     if method in TASK_OF_COMMAND:
         return _model_task(TASK_OF_COMMAND[method])
     return Distillation(method) if get_method(method).needs_teacher else Pretraining(method)
+
+
+def task_for_target(target: str) -> ModelTask:
+    return _model_task(TASK_OF_TARGET[target])
+
+
+def with_target(asked: UserFlags) -> UserFlags:
+    """For a new run of a command that serves several tasks, --target is told from the data. Collective."""
+    if not _serves_targets(asked.or_default("method")):
+        return asked
+    return UserFlags({**asked, "target": target_kind(data_settings(asked))})
 
 
 def task_of(weights: Weights) -> ModelTask:
@@ -40,7 +56,12 @@ def task_of(weights: Weights) -> ModelTask:
 
 def report_of(history: RunHistory) -> TaskReport:
     method = history.settings.get("method")
-    return get_task(method).report if method in TASK_OF_COMMAND else pretraining_report.REPORT
+    if method not in TASK_OF_COMMAND:
+        return pretraining_report.REPORT
+    # A config.yaml that the user wrote may lack --target, which the scores then show.
+    reports = (get_task(method, target).report for target in TASK_OF_TARGET)
+    usual = get_task(method, history.settings.get("target")).report
+    return next((report for report in reports if report.best_by in history.last_scores), usual)
 
 
 def summarise_run(folder: Path) -> Run:
@@ -48,9 +69,14 @@ def summarise_run(folder: Path) -> Run:
     return dist.on_master(lambda: _summarise(folder))
 
 
+def _serves_targets(command: str) -> bool:
+    return TASK_OF_COMMAND.get(command) in TASK_OF_TARGET.values()
+
+
 def _model_task(name: str) -> ModelTask:
     task: ModelTask = importlib.import_module(f"diptych.engine.tasks.{name}.task").TASK()
     task.name, task.command = name, TASKS[name]
+    task.target = next((target for target, own in TASK_OF_TARGET.items() if own == name), None)
     return task
 
 

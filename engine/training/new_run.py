@@ -6,7 +6,8 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import ViewSettings
 from diptych.configs.settings import Settings, UserFlags, Values, with_absolute_paths
-from diptych.configs.yaml_files import overlay, read_recipe
+from diptych.configs.tasks import TASK_OF_TARGET, TASKS, task_folder
+from diptych.configs.yaml_files import overlay, read_recipe, read_settings
 from diptych.data.skipped import SkipList
 from diptych.data.sources.source import Source
 from diptych.data.views.maker import ViewMaker
@@ -39,8 +40,12 @@ TRIAL_STEPS = 1000  # the length of the throwaway run on which a budget's steps 
 
 
 def with_method_defaults(asked: UserFlags) -> Values:
-    """The flags that are set, by the user or else by the method's YAML."""
-    return with_absolute_paths(overlay(read_recipe(asked.or_default("method")), asked))
+    """The flags that are set, by the user or else by the YAML of the method, or of the task that --target chooses."""
+    method, task = asked.or_default("method"), TASK_OF_TARGET.get(asked.or_default("target"))
+    defaults = (
+        read_settings(task_folder(task) / "defaults.yaml") if task and TASKS[task] == method else read_recipe(method)
+    )
+    return with_absolute_paths(overlay(defaults, asked))
 
 
 def resolve_settings(flags: Values, task: Task, weights: Weights, source: Source, started: float) -> Settings:

@@ -15,6 +15,7 @@ from torch import Tensor
 from diptych import dist
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.settings import Settings
+from diptych.engine.evaluation.scores import figure
 from diptych.engine.report.health import SETTLING_STEPS, below_pixels_warning, below_start_warning, collapse_reason
 from diptych.engine.store.run import metrics as metrics_file
 from diptych.engine.store.run import tracked_runs
@@ -201,7 +202,7 @@ class RunLogger:
         """Those of `row`, or the latest ones."""
         row = row or (self.scores[-1] if self.scores else {"step": 0})
         shown = [name for name in (self.best_by, *SHOWN_SCORES) if name and name in row]
-        return f"step {row['step']}, " + ", ".join(f"{name} {row[name]:.1f}" for name in shown)
+        return f"step {row['step']}, " + ", ".join(f"{name} {figure(name, row[name])}" for name in shown)
 
     def _append(self, row: Row) -> None:
         self._write(lambda: metrics_file.append_row(self.folder.path, row))

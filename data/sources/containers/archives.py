@@ -39,7 +39,7 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
     if not scan.metadata:  # which may have the column instead
         scan.sidecars.check_columns()
     index = scan.builder.finish()
-    index.meta["shards"] = list(paths)
+    index.meta |= {"shards": list(paths), **scan.labels.stated()}
     for note in scan.labels.describe():
         index.note(f"{paths[0]}: {note}")
     if (index.arrays["checksums"] < 0).all():

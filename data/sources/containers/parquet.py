@@ -15,10 +15,13 @@ from diptych.data.sources.containers.listing import Listing
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import Labels, Sides, as_text, simplify
-from diptych.data.sources.tables.class_columns import find_class_columns, holds_flags
+from diptych.data.sources.tables.class_columns import holds_flags
 from diptych.data.sources.tables.formats import import_pyarrow
 from diptych.data.sources.tables.header import LABEL_HEADERS, SPLIT_HEADERS
 from diptych.data.sources.tables.identities import find_group_column, names_identity
+from diptych.data.sources.tables.label_columns import guess_columns, holds_one_label, read_named_columns
+from diptych.data.sources.values.labels import Flags
+from diptych.data.sources.values.table import CLASS
 from diptych.data.sources.words import is_mask_name, split_named
 
 _COLUMNS = ("blocks", "offsets", "is_mask")  # a block is one column of one row group, and is read whole
@@ -45,7 +48,7 @@ def list_parquet(root: str, paths: Sequence[str], options: Options) -> Listing:
     for name in scan.without_images:
         scan.builder.leave_out(1, "Parquet file", "without a column of images", name)
     index = scan.builder.finish()
-    index.meta |= {"shards": list(paths), "blocks": scan.blocks}
+    index.meta |= {"shards": list(paths), "blocks": scan.blocks} | scan.stated | scan.labels.stated()
     for note in [*scan.notes, *scan.labels.describe(), *scan.sides.describe()]:
         index.note(f"{paths[0]}: {note}")
     containers = {relative_name(path, root) for path in paths}
@@ -81,6 +84,7 @@ class _Scan:
         self.labels_from = self.splits_from = self.groups_from = ""
         self.group_column: str | None = None
         self.groups_may_be_labels = False
+        self.stated: dict[str, str] = {}  # the kind of target, if the schema says
         self.notes: dict[str, None] = {}  # each once, although every file gives the same
         self.without_images: list[str] = []
 
@@ -96,12 +100,11 @@ class _Scan:
             self.notes[f"reading the images of the column '{image}', and not those of '{others[0]}'."] = None
         rest = [name for name in file.schema_arrow.names if name not in found]
         class_names = _class_names(file.schema_arrow)
-        label_column = self.find_label_column(path, rest, class_names)
-        labels = _cells(file, label_column, class_names.get(label_column or ""))
-        if label_column is None and not self.options.label_pattern:
-            labels = self.read_class_columns(file, rest) or labels
-        self.labels.take_literally(class_names.get(label_column or "", ()))
-        group_column = self.find_group_column(file, path, [name for name in rest if name != label_column])
+        label_columns = self.find_label_columns(path, rest, class_names)
+        labels = self.read_labels(file, path, label_columns, class_names)
+        if not label_columns and not self.options.label_pattern:
+            labels = self.read_class_columns(file, path, rest) or labels
+        group_column = self.find_group_column(file, path, [name for name in rest if name not in label_columns])
         split_column = _named(rest, SPLIT_HEADERS)
         splits = [cell.lower() for cell in _cells(file, split_column, class_names.get(split_column or ""))]
         if split_column and self.sides.understands(split_column, splits):
@@ -123,19 +126,38 @@ class _Scan:
             if mask_place:
                 self.builder.add(f"{shard}/{name}/{mask}", mask_place[0], None, TRAIN, None, is_mask=1, **mask_place[1])
 
-    def find_label_column(self, path: str, columns: list[str], class_names: dict[str, list[str]]) -> str | None:
-        label = _pick("--label_column", self.options.label_column, path, columns) or _named(columns, LABEL_HEADERS)
+    def find_label_columns(self, path: str, columns: list[str], class_names: dict[str, list[str]]) -> list[str]:
+        if picked := [_pick("--label_column", choice, path, columns) for choice in self.options.label_columns]:
+            return list(dict.fromkeys(filter(None, picked)))
+        label = _named(columns, LABEL_HEADERS)
         typed = [name for name in columns if name in class_names]
         if label is None and typed:
             label = typed[0]
             if len(typed) > 1:
                 self.notes[f"taking '{label}' as labels. --label_column can choose among {', '.join(typed)}."] = None
-        if label:
-            self.labels_from = f"the column '{label}'"
-        return label
+        return [label] if label else []
 
-    def read_class_columns(self, file: Any, columns: list[str]) -> list[str]:
-        """Each row's label, if there is a column of 0 and 1 for each class."""
+    def read_labels(
+        self, file: Any, path: str, columns: list[str], class_names: dict[str, list[str]]
+    ) -> Sequence[str | Flags]:
+        """Each row's."""
+        if not columns:
+            return _cells(file, None)
+        first, *others = cells = [_cells(file, column, class_names.get(column)) for column in columns]
+        if others or (self.options.wants_labels and holds_one_label(first)):
+            found = read_named_columns(path, dict(enumerate(columns)), lambda: enumerate(zip(*cells), 1), self.options)
+            self.labels_from = found.title()
+            return [found.label(row) for row in zip(*cells)]
+        self.labels_from = f"the column '{columns[0]}'"
+        self.labels.take_literally(class_names.get(columns[0], ()))
+        if import_pyarrow().types.is_nested(file.schema_arrow.field(columns[0]).type):
+            self.stated = {"label_separator": "|"}
+        elif columns[0] in class_names:
+            self.stated = {"target": CLASS}
+        return first
+
+    def read_class_columns(self, file: Any, path: str, columns: list[str]) -> list[str | Flags]:
+        """Each row's labels, if there is a column of 0 and 1 for each."""
         types = import_pyarrow().types
         unused = [name for name in columns if simplify(name) not in (*SPLIT_HEADERS, *_PATH_HEADERS)]
         unused = [name for name in unused if not names_identity(name)]
@@ -143,7 +165,8 @@ class _Scan:
             name: _cells(file, name) for name in unused if types.is_primitive(file.schema_arrow.field(name).type)
         }
         flags = {name: cells for name, cells in numeric.items() if holds_flags(name, cells)}
-        found = find_class_columns(dict(enumerate(flags)), enumerate(zip(*flags.values()), 1))
+        headers, others = dict(enumerate(flags)), len(unused) - len(flags)
+        found = guess_columns(path, headers, others, lambda: enumerate(zip(*flags.values()), 1), self.options)
         self.notes |= dict.fromkeys(filter(None, [found.note]))
         if found.names:
             self.labels_from = found.title()

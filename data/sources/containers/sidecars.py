@@ -12,20 +12,22 @@ from diptych.configs.errors import UserError, suggest
 from diptych.data.decoding.formats import suffix_of
 from diptych.data.sources.index import Index
 from diptych.data.sources.options import Options
-from diptych.data.sources.tables.cells import as_text
+from diptych.data.sources.tables.cells import NO_LABEL, as_text
+from diptych.data.sources.tables.class_columns import flag_value
 from diptych.data.sources.tables.identities import find_group_column, names_identity
 from diptych.data.sources.tables.text import decode_text
+from diptych.data.sources.values.labels import Flags
 from diptych.data.sources.words import is_image_name, is_mask_name, words_of
 
 MAX_SIDECAR = 1 << 20  # bytes
-LABEL_KEYS = ("cls", "label", "class")
+LABEL_KEYS = ("cls", "label", "class", "labels")
 _NO_PICTURES = {"depth", "disparity", "normal", "normals", "flow", "output", "target"}
 
 
 class Sample(NamedTuple):
     """What is known of one image."""
 
-    label: str
+    label: str | Flags
     group: str
     shared_key: str  # if the sample has several pictures, as `0.left.jpg` and `0.right.jpg`
     is_companion: bool  # it only goes with the sample's picture, as `0.depth.png` goes with `0.jpg`
@@ -36,11 +38,13 @@ class Sidecars:
 
     def __init__(self, options: Options) -> None:
         self.encoding = options.encoding
-        self.columns = {"--label_column": options.label_column, "--group_column": options.named_group_column}
-        self.label_keys = (options.label_column.lower(),) if options.label_column else LABEL_KEYS
+        self.columns = [("--label_column", column) for column in options.label_columns]
+        self.columns += [("--group_column", column) for column in filter(None, [options.named_group_column])]
+        self.label_keys = tuple(column.lower() for column in options.label_columns) or LABEL_KEYS
+        self.has_flags = len(options.label_columns) > 1  # a field of 0 or 1 for each label
         self.group_key = (options.named_group_column or "").lower()
         self.finds_groups, self.group_may_be_label = not options.group_column, False
-        self.suffixes = {"json", *LABEL_KEYS, *(column.lower() for column in self.columns.values() if column)}
+        self.suffixes = {"json", *LABEL_KEYS, *(column.lower() for _, column in self.columns)}
         self.fields: dict[str, dict[str, str]] = {}  # by the file's name without its last ending
         self.known_fields: set[str] = set()
 
@@ -91,12 +95,18 @@ class Sidecars:
             has_several = self.finds_groups and len(pictures.get(key, ())) > 1
             yield Sample(self.label_in(fields), fields.get(self.group_key, ""), key * has_several, image in companions)
 
-    def label_in(self, fields: dict[str, str]) -> str:
-        return next((fields[name] for name in self.label_keys if name in fields), "")
+    def label_in(self, fields: dict[str, str]) -> str | Flags:
+        if not self.has_flags:
+            return next((fields[name] for name in self.label_keys if name in fields), "")
+        filled = {name: fields[name] for name in self.label_keys if fields.get(name, "").lower() not in NO_LABEL}
+        for name, text in filled.items():
+            if flag_value(text) not in (0, 1):
+                raise UserError(f"A sample has '{text}' as its '{name}'. Several fields of labels must hold 0 or 1.")
+        return {name: flag_value(text) == 1 for name, text in filled.items()}
 
     def check_columns(self) -> None:
-        for flag, column in self.columns.items():
-            if column and self.known_fields and column.lower() not in self.known_fields:
+        for flag, column in self.columns:
+            if self.known_fields and column.lower() not in self.known_fields:
                 raise UserError(f"{flag} {column}: the shards have no such field. {suggest(column, self.known_fields)}")
 
 
@@ -140,4 +150,5 @@ def _json_fields(content: bytes) -> dict[str, str]:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     items = record.items() if isinstance(record, dict) else ()
-    return {key.lower(): as_text(value) for key, value in items if isinstance(value, str | int | float) and value != ""}
+    texts = {key.lower(): as_text(value) for key, value in items}
+    return {key: text for key, text in texts.items() if text.strip("|")}

@@ -149,13 +149,12 @@ def _label(listing: Listing, folders: list[Folder], options: Options) -> None:
         by_folder = {}
     if listing.folders_come_first and len(set(by_folder.values())) > 1:
         listing.labels_from = ""
-        index.meta["classes"] = []
-        index.arrays["labels"] = np.full(len(index), -1, np.int32)
+        index.drop_labels()
     if listing.labels_from:
         index.meta["labels_from"] = listing.labels_from
         if index.meta["kind"] != "shards":
             return
-    elif options.label_column:
+    elif options.label_columns:
         index.note(f"--label_column has no effect on {index.meta['root']}, which has no such labels.")
 
     # Shards with label files may lie beside shards with folders for the same classes.

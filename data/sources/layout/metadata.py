@@ -3,6 +3,7 @@
 import posixpath
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,9 @@ from diptych.data.sources.tables.cells import Labels, Sides
 from diptych.data.sources.tables.columns import Columns
 from diptych.data.sources.tables.formats import open_tables
 from diptych.data.sources.tables.header import NoImages
+from diptych.data.sources.tables.several_rows import WAY_OUT, join_rows
+from diptych.data.sources.values.kinds import tell_kind
+from diptych.data.sources.values.table import NUMBER
 
 _IMAGE_ENDING = re.compile(rf"(?i)\.({'|'.join(FORMATS.image_suffixes)})\b".encode())
 _CAPTION_HEADERS = ("text", "caption", "captions", "prompt", "description")
@@ -58,6 +62,8 @@ class _Stated:
         self.sides = np.full(len(names), TRAIN, np.int8)
         self.is_named = np.zeros(len(names), bool)
         self.masks: list[tuple[int, int]] = []
+        self.labels_of: dict[int, list[int]] = {}  # of the images that have several rows
+        self.refusal, self.may_list_labels = "", True  # for `join_rows`
         self.cleaner = Labels()
         self.class_numbers: dict[str, int] = {}
         self.labels_from = self.splits_from = self.groups_from = ""
@@ -70,6 +76,7 @@ class _Stated:
 
     def add_file(self, file: str, columns: Columns) -> None:
         has_labels = bool(columns.labels_from()) and not _holds_captions(columns)
+        self.may_list_labels &= columns.presence is None
         missing, found = [], 0
         for row in columns.rows():
             if (at := self.find(file, row.cell(columns.path))) is None:
@@ -78,11 +85,14 @@ class _Stated:
             found += 1
             if has_labels and (label := self.cleaner.clean(columns.label_of(row))):
                 number = self.class_numbers.setdefault(label, len(self.class_numbers))
-                if self.labels[at] not in (-1, number):
-                    raise UserError(
+                if self.labels[at] not in (-1, number) and not self.refusal:
+                    self.refusal = (
                         f"{columns.file}, line {row.line}: {row.cell(columns.path)} has the label '{label}' here and "
-                        f"'{list(self.class_numbers)[self.labels[at]]}' before. Give each image one label."
+                        f"'{list(self.class_numbers)[self.labels[at]]}' before. {WAY_OUT} To do without this file, "
+                        f"give --exclude {posixpath.basename(file)}"
                     )
+                if self.labels[at] >= 0:
+                    self.labels_of.setdefault(at, [int(self.labels[at])]).append(number)
                 self.labels[at] = number
             if group := row.cell(columns.group):
                 self.groups[at] = group_id(group)
@@ -94,7 +104,8 @@ class _Stated:
 
         if has_labels and self.class_numbers and not self.labels_from:
             self.labels_from = f"{columns.labels_from()} of {file}"
-            self.label_is_guessed = columns.label_is_guessed or bool(columns.class_columns.names)
+            are_guessed = bool(columns.class_columns.names) and not columns.named_labels
+            self.label_is_guessed = columns.label_is_guessed or are_guessed
         if columns.group is not None and found and not self.groups_from:
             self.groups_from = f"{columns.title(columns.group)} of {file}"
             self.group_may_be_label = columns.group_may_be_label
@@ -111,6 +122,8 @@ class _Stated:
         if self.class_numbers and not (self.label_is_guessed and listing.labels_from):
             index.arrays["labels"] = self.labels
             index.meta["classes"] = list(self.class_numbers)
+            index.meta |= self.cleaner.stated()
+            join_rows(index, self.labels_of, self.refusal, self.may_list_labels)
             self.cleaner.restore_zeros(index)
             listing.labels_from = self.labels_from
             listing.folders_come_first = self.label_is_guessed
@@ -132,4 +145,9 @@ def _holds_captions(columns: Columns) -> bool:
     if len(pairs) > len({path for path, _ in pairs}):
         return True
     filled = [cell for cell in columns.values[columns.label] if cell]
+    if (
+        any("|" in cell for cell in filled)
+        or tell_kind(Counter(filled), columns.name(columns.label) or "").target == NUMBER
+    ):
+        return columns.label == columns.named(_CAPTION_HEADERS)
     return columns.label == columns.named(_CAPTION_HEADERS) or 2 * len(set(filled)) > len(filled) + 1

@@ -64,5 +64,6 @@ def label_by_pattern(index: Index, rows: np.ndarray, pattern: str) -> None:
         raise UserError(f"--label_pattern '{pattern}' matches no path. Paths here look like {index.name(rows[0])}.")
     if len(missed):
         index.note(f"--label_pattern gives no label to {len(missed):,} images, such as {index.name(missed[0])}.")
+    index.drop_labels()
     index.arrays["labels"] = labels
     index.meta |= {"classes": list(classes), "labels_from": "--label_pattern"}

@@ -84,9 +84,11 @@ class _Reader:
         self.respeller = Respeller(self.root)
         self.labels = Labels()
         self.sheets: list[str] = []
+        self.may_list_labels = True
 
     def add_rows(self, columns: Columns, locate: Callable[[str], str], usual_side: int) -> None:
         header = columns.header
+        self.may_list_labels &= columns.presence is None
         left_out: dict[str, array[int]] = defaultdict(lambda: array("q"))
         for row in columns.rows(left_out["start with #"].append):
             cell = row.cell(columns.path)
@@ -94,7 +96,9 @@ class _Reader:
             suffix = suffix_of(name)
             if not FORMATS.has_ending(name) and not os.path.isfile(self.root + name if name[:1] != "/" else name):
                 left_out["name no image"].append(row.line)
-            elif columns.usual_width <= len(header) < len(row.cells) and columns.label is not None:
+            elif columns.usual_width <= len(header) < len(row.cells) and (
+                columns.label is not None or columns.named_labels
+            ):
                 raise UserError(
                     f"{columns.file}, line {row.line}: {len(row.cells)} fields under a header of {len(header)}. "
                     "Put quotes around values that contain the separator."
@@ -134,7 +138,8 @@ class _Reader:
     def finish(self) -> Listing:
         index = self.builder.finish()
         self.labels.restore_zeros(index)
-        merge_repeated_rows(self.path, index, self.sheets)
+        index.meta |= self.labels.stated()
+        merge_repeated_rows(self.path, index, self.sheets, self.may_list_labels)
         index.arrays["picked"] = index.arrays["picked"].astype(np.int8)
         for note in self.labels.describe():
             index.note(f"{self.path}: {note}")

@@ -3,13 +3,15 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from diptych.data.sources.index import DEV, HOLDOUT, TEST, TRAIN, UNUSED, VAL, Index
 from diptych.data.sources.spelling import spelling_key, unify
+from diptych.data.sources.values.labels import NO_LABELS, Flags, flags_cell
+from diptych.data.sources.values.table import LABELS
 from diptych.data.sources.words import SPLIT_WORDS, words_of
 
 NO_LABEL = {"", "na", "n/a", "#n/a", "nan", "null", "-", "?"}
@@ -31,6 +33,8 @@ def simplify(header: str) -> str:
 
 def as_text(value: Any) -> str:
     """A value of JSON or Parquet as a cell of a text table would hold it."""
+    if value == []:
+        return NO_LABELS[1]
     if isinstance(value, list):
         return "|".join("" if isinstance(item, list) else as_text(item) for item in value)
     if value is None or isinstance(value, dict | bytes):
@@ -44,9 +48,14 @@ class Labels:
     def __init__(self) -> None:
         self.of_cell: dict[str, str | None] = {"": None}
         self.of_key: dict[str, str] = {}
+        self.flag_names: list[str] = []
         self.notes: list[str] = []
 
-    def clean(self, cell: str) -> str | None:
+    def clean(self, cell: str | Flags) -> str | None:
+        if not isinstance(cell, str):
+            known = set(self.flag_names)
+            self.flag_names += [name for name in cell if name not in known]
+            return flags_cell(cell, self.flag_names) if cell else None
         if cell not in self.of_cell:
             text = " ".join(unicodedata.normalize("NFC", cell).split())
             key = spelling_key(text)
@@ -68,35 +77,11 @@ class Labels:
         self.of_cell |= {name: name for name in names if name}
 
     def describe(self) -> list[str]:
-        return self.notes[:5] + _describe_several_labels({label for label in self.of_cell.values() if label})
+        return self.notes[:5]
 
-
-def _describe_several_labels(labels: Collection[str]) -> list[str]:
-    if (example := _with_several_labels(sorted(labels))) is None:
-        return []
-    return [
-        f"cells such as '{example}' hold several labels. An image has one class here, so each combination counts as a "
-        "class of its own, and the scores say little. Give --label_column a column with one label for each image."
-    ]
-
-
-def _with_several_labels(labels: Collection[str]) -> str | None:
-    """A label that joins others. `tench, Tinca tinca` and `red fox` do not, since their parts do not recur so."""
-    alone = set(labels)
-    for separator in "|;,+/& ":
-        parts = {label: [part.strip("[]()'\" ") for part in label.split(separator)] for label in labels}
-        joined = {label: own for label, own in parts.items() if len(own) > 1 and all(own)}
-        uses = Counter(part for own in parts.values() for part in set(own))
-        shortest = min(map(len, parts.values()), default=0)
-        if separator in ",/" and all(label.replace(separator, "", 1).isdecimal() for label in labels):
-            continue  # 0,5 and 1/3
-        for label, own in joined.items():
-            recurs = any(uses[part] > 1 for part in own)
-            is_list = separator == "|" or (recurs and (separator == ";" or label.startswith("[")))
-            many_combinations = len(labels) > len(uses) and len(own) > shortest
-            if is_list or many_combinations or alone.issuperset(own):
-                return label
-    return None
+    def stated(self) -> dict[str, Any]:
+        """What the index's `meta` needs to read the cells of flags."""
+        return {"target": LABELS, "label_names": list(self.flag_names)} if self.flag_names else {}
 
 
 class Sides:

@@ -7,7 +7,7 @@ from diptych.configs.errors import UserError, suggest
 from diptych.data.sources.index import TRAIN
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import FLAG_HEADERS, NO_LABEL, Sides, simplify
-from diptych.data.sources.tables.class_columns import ClassColumns, find_class_columns, holds_flags
+from diptych.data.sources.tables.class_columns import ClassColumns, flag_value, holds_flags
 from diptych.data.sources.tables.header import (
     IMAGE_HEADER,
     LABEL_HEADERS,
@@ -18,11 +18,14 @@ from diptych.data.sources.tables.header import (
     read_head,
 )
 from diptych.data.sources.tables.identities import find_group_column, names_identity
+from diptych.data.sources.tables.label_columns import guess_columns, holds_one_label, read_named_columns
 from diptych.data.sources.tables.rows import IsKey, Row, Table
+from diptych.data.sources.values.labels import Flags
 from diptych.data.sources.words import is_mask_name
 
 CHOSEN_HEADER = "chosen"  # of the column in which `select` and `label` say how each image came to be labelled
 AT_RANDOM, BY_MODEL = "random", "model"
+_PRESENCE_HEADERS = ("present", "presence", "confidence", "value")  # beside a row for each label, as 0 or 1
 _MAX_SPLITS = 6
 _NEARLY_ALL = 0.9
 _NUMBER = re.compile(r"\d+([.,]\d+)*")
@@ -43,20 +46,25 @@ class Columns:
         self.row_numbers: set[int] = set()
         self.path, self.masks, self.image_columns = self.find_images()
         self.group = self.pick("--group_column", options.named_group_column)
-        self.label = self.pick("--label_column", options.label_column)
+        picked = (self.pick("--label_column", choice) for choice in options.label_columns)
+        self.named_labels = list(dict.fromkeys(column for column in picked if column is not None))
+        self.label = self.named_labels[0] if len(self.named_labels) == 1 else None
         self.chosen = self.find_chosen()
         self.split = self.find_split()
         self.label_is_guessed = False
         self.label_is_open = False  # several columns might hold labels
         self.group_may_be_label = False
         self.class_columns = ClassColumns()
-        wants_label = self.label is None and not options.label_pattern
+        wants_label = not self.named_labels and not options.label_pattern
         if wants_label and (named := self.named(LABEL_HEADERS)) not in (None, self.path, *self.masks):
             self.label, wants_label = named, False
         if self.group is None:
             self.group = self.find_group(wants_label)
         if wants_label:
-            self.label = self.guess_label()
+            self.label = self.guess_label(options)
+        self.presence = self.find_presence()
+        self.reads_presence = options.wants_labels and self.presence is not None
+        self.read_several_labels(options)
         if options.groups_are_off:
             self.group = None
 
@@ -70,7 +78,13 @@ class Columns:
             elif len(row.cells) >= self.usual_width > 1 or any(map(self.is_key, row.cells)):
                 on_comment(row.line)
 
-    def label_of(self, row: Row) -> str:
+    def rows_of_images(self) -> Iterator[Row]:
+        return (row for row in self.rows() if self.is_key(row.cell(self.path)))
+
+    def label_of(self, row: Row) -> str | Flags:
+        if self.reads_presence:
+            name, value = row.cell(self.label), flag_value(row.cell(self.presence))
+            return {name: value == 1} if name and value in (0, 1) else {}
         return self.class_columns.label(row.cells) if self.class_columns.names else row.cell(self.label)
 
     def is_picked(self, row: Row) -> bool:
@@ -147,7 +161,7 @@ class Columns:
         return column if is_ours and column not in (self.label, self.group) else None
 
     def find_split(self) -> int | None:
-        taken = (self.path, self.label, self.group)
+        taken = (self.path, self.group, *self.named_labels)
         flags = self.named(list(FLAG_HEADERS))
         if flags is not None and flags not in taken and self.named(SPLIT_HEADERS) is None:
             self.sides.read_flags(self.names[flags])
@@ -180,7 +194,8 @@ class Columns:
 
     def free_columns(self) -> list[int]:
         """Those that have values and no role yet."""
-        taken = (self.label, self.group, self.split, self.chosen, *self.image_columns, *self.row_numbers)
+        taken = {self.label, self.group, self.split, self.chosen, *self.named_labels}
+        taken |= self.image_columns | self.row_numbers
         rest = [column for column, cells in enumerate(self.values) if column not in taken and any(cells)]
         return [n for n in rest if not _counts_rows(self.values[n], self.name(n))]
 
@@ -190,14 +205,15 @@ class Columns:
     def find_group(self, wants_label: bool) -> int | None:
         free = self.free_columns()
         others = [column for column in free if not self.is_identity(column)]
-        taken = [self.label, self.split, self.path, *self.masks, *(others if wants_label and len(others) == 1 else ())]
+        taken = [self.label, self.split, self.path, *self.masks, *self.named_labels]
+        taken += others if wants_label and len(others) == 1 else []
         headers = ["" if column in taken else name for column, name in enumerate(self.header)]
         group = find_group_column(headers, lambda column: (row.cell(column) for row in self.rows()))
         if group is not None:
             self.group_may_be_label = not self.is_identity(group) or (wants_label and free == [group])
         return group
 
-    def guess_label(self) -> int | None:
+    def guess_label(self, options: Options) -> int | None:
         free = self.free_columns()
         rest = [column for column in free if not self.is_identity(column)]
         if not free and self.group is not None and self.group_may_be_label:
@@ -208,7 +224,7 @@ class Columns:
                 self.notes.append(f"taking {self.title(rest[0])} as labels. See --label_column.")
             return rest[0]
         flags = {n: self.header[n] for n in rest if self.name(n) and holds_flags(self.header[n], self.values[n])}
-        self.class_columns = find_class_columns(flags, (row for row in self.rows() if self.is_key(row.cell(self.path))))
+        self.class_columns = guess_columns(self.file, flags, len(rest) - len(flags), self.rows_of_images, options)
         self.notes += filter(None, [self.class_columns.note])
         if rest and not self.class_columns.names:
             self.label_is_open = True
@@ -216,6 +232,23 @@ class Columns:
             choices = ", ".join(f"{column + 1} ({example})" for column, example in zip(rest[:40], examples))
             self.notes.append(f"no column is taken as labels. To use one, give --label_column one of: {choices}.")
         return None
+
+    def find_presence(self) -> int | None:
+        column = self.named(_PRESENCE_HEADERS)
+        if self.label is None or column is None or column == self.label:
+            return None
+        return column if any(self.values[column]) and holds_one_label(self.values[column]) else None
+
+    def read_several_labels(self, options: Options) -> None:
+        """From the columns that --label_column names, or from the one that says yes or no."""
+        columns = self.named_labels if self.label is None else [self.label]
+        is_one_label = options.wants_labels and self.label is not None and bool(self.name(self.label))
+        if len(columns) > 1 or (
+            is_one_label and holds_one_label(row.cell(self.label) for row in self.rows_of_images())
+        ):
+            headers = {at: self.header[at] if self.name(at) else f"column {at + 1}" for at in columns}
+            self.class_columns = read_named_columns(self.file, headers, self.rows_of_images, options)
+            self.notes += filter(None, [self.class_columns.note])
 
     def named(self, names: Sequence[str]) -> int | None:
         return next((self.names.index(name) for name in names if name in self.names), None)

@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from diptych.configs.errors import UserError
 from diptych.data.sources.index import Index
+from diptych.data.sources.tables.several_rows import WAY_OUT, join_rows
 
 
-def merge_repeated_rows(path: str, index: Index, sheets: Sequence[str]) -> None:
-    """Uses up the index's columns `lines`, `sheets` and `hashes`. A set of all names would outweigh the index."""
+def merge_repeated_rows(path: str, index: Index, sheets: Sequence[str], may_list_labels: bool) -> None:
+    """Uses up the index's columns `lines`, `sheets` and `hashes`. A set of all names would outweigh the index.
+
+    Without `may_list_labels`, only --target can say that an image has a row for each of its labels.
+    """
     lines, sheet_numbers, hashes = (index.arrays.pop(key) for key in ("lines", "sheets", "hashes"))
     labels, groups, sides = (index.arrays[key] for key in ("labels", "groups", "is_val"))
     is_mask = index.arrays["is_mask"] > 0
@@ -27,18 +30,21 @@ def merge_repeated_rows(path: str, index: Index, sheets: Sequence[str]) -> None:
     kept, owners = np.ones(len(index), bool), np.arange(len(index)) - is_mask
     first_rows: dict[str, int] = {}
     labelled_rows: dict[int, int] = {}
+    labels_of: dict[int, list[int]] = {}
+    refusal = ""
     masks: set[tuple[int, str]] = set()
     idle, crossing = [], set()
     for row in suspects:
         first = first_rows.setdefault(index.name(row), row)
+        adds_label = False
         if labels[row] >= 0:
             earlier = labelled_rows.setdefault(first, row)
-            if labels[earlier] != labels[row]:
-                raise UserError(
-                    f"{path}: {index.name(row)} has the label {describe(earlier)} and {describe(row)}. "
-                    "Give each image one label."
-                )
-            labels[first] = labels[row]
+            if labels[earlier] != labels[row] and not refusal:
+                refusal = f"{path}: {index.name(row)} has the label {describe(earlier)} and {describe(row)}. {WAY_OUT}"
+            own = labels_of.setdefault(first, [])
+            adds_label = bool(own) and labels[row] not in own
+            own.append(int(labels[row]))
+            labels[first] = own[0]
         groups[first] = groups[row] if groups[first] < 0 else groups[first]
         if sides[first] != sides[row]:
             crossing.add(first)
@@ -48,9 +54,10 @@ def merge_repeated_rows(path: str, index: Index, sheets: Sequence[str]) -> None:
             adds_mask = kept[row + 1] = (first, index.name(row + 1)) not in masks
             masks.add((first, index.name(row + 1)))
             owners[row + 1] = first
-        if row != first and not adds_mask:
+        if row != first and not (adds_mask or adds_label):
             idle.append(row)
 
+    join_rows(index, labels_of, refusal, may_list_labels)
     if idle:
         example = f"line {lines[idle[0]]} of {path}"
         index.leave_out(len(idle), "row", "with an image that stands in an earlier one", example)

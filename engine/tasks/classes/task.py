@@ -24,13 +24,14 @@ from diptych.engine.results import Predictions
 from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.engine.store.weights import Weights, seeing_whole_images
 from diptych.engine.store.weights.base import READING_SETTINGS, SETTINGS
-from diptych.engine.tasks.classes import answers
+from diptych.engine.tasks.classes import answers, frozen
 from diptych.engine.tasks.classes.guesses import Guesses
 from diptych.engine.tasks.classes.linear import LinearClassifier, fit_linear
 from diptych.engine.tasks.classes.monitor import ClassifierMonitor, CrossValidatedMonitor
 from diptych.engine.tasks.classes.network import Classifier
 from diptych.engine.tasks.classes.report import REPORT
-from diptych.engine.tasks.classes.rules import choose_for_classifier
+from diptych.engine.tasks.shared.finetuning_rules import choose_for_finetuning
+from diptych.engine.tasks.shared.linear_model import LinearModel
 from diptych.engine.tasks.shared.model_task import ModelTask
 from diptych.engine.training.task import RunStart
 from diptych.models.backbones.features import with_features
@@ -52,6 +53,9 @@ class Classification(ModelTask):
     def read_targets(self, data: DataSettings) -> Splits:
         return read_classes(data)
 
+    def fit_linear(self, model: Model, weights: Weights, scratch_folder: str | None) -> LinearModel:
+        return frozen.judged(fit_linear(model, self.splits, scratch_folder), model, weights, self.splits)
+
     def begin(self, draft: Draft, source: Source, start: RunStart) -> None:
         draft.choose("folds", len(self.splits.folds))
         if self.splits.folds:
@@ -62,7 +66,7 @@ class Classification(ModelTask):
             log.info("The images without labels are left out, since the weights are random. Pretrain on them first.")
         if start.weights.joined or has_pool:
             self._fit_linear_start(start)
-        choose_for_classifier(draft, self.with_targets(source), start, has_guesses=self.guesses is not None)
+        choose_for_finetuning(draft, self.with_targets(source), start, has_guesses=self.guesses is not None)
 
     def _fit_linear_start(self, start: RunStart) -> None:
         """A run trains one network, whose head starts without the pool. So it must beat `linear`, or is not used."""

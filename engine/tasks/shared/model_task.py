@@ -18,6 +18,7 @@ from diptych.engine.inference.heads import Head
 from diptych.engine.inference.model import Model
 from diptych.engine.inference.predictor import Predictor
 from diptych.engine.store.weights import Weights
+from diptych.engine.tasks.shared.linear_model import LinearModel
 from diptych.engine.training.monitor import Monitor
 from diptych.engine.training.task import Task
 from diptych.utils.console import quiet
@@ -26,6 +27,7 @@ from diptych.utils.console import quiet
 class ModelTask(Task):
     splits: ScoringSplit
     may_cross_validate = False
+    target: str | None = None  # the --target that chooses it, if its command serves several tasks
 
     @abstractmethod
     def read_targets(self, data: DataSettings) -> Splits:
@@ -42,6 +44,10 @@ class ModelTask(Task):
     @abstractmethod
     def predict(self, model: Model, source: Source, asked: UserFlags) -> Any:
         """Write the answers to --out, and return a result that has `paths` and `scores`. Collective."""
+
+    def fit_linear(self, model: Model, weights: Weights, scratch_folder: str | None) -> LinearModel:
+        """For a task that has a `target`: a head on this frozen encoder, fitted and scored on `splits`. Collective."""
+        raise NotImplementedError
 
     def encoder_flags(self, flags: Values, weights: Weights) -> Values:
         """The flags with which the encoder under this head is built."""

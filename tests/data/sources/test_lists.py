@@ -148,10 +148,10 @@ def test_a_column_for_each_class(one, zero, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("last", "message"), [("1,1", "row 4 has a 1 under both 'a' and 'b'"), ("0,0", "a column too")]
+    ("last", "message"), [("1,1,70", "row 4 has a 1 under both 'a' and 'b'"), ("0,0", "a column too")]
 )
 def test_columns_of_0_and_1_that_are_not_one_class_for_each_image_give_no_labels(last, message, tmp_path, caplog):
-    assert read(tmp_path, "#.png", f"a.csv image,a,b 0.png,1,0 1.png,0,1 2.png,{last}").all.classes == []
+    assert read(tmp_path, "#.png", f"a.csv image,a,b,age 0.png,1,0 1.png,0,1 2.png,{last}").all.classes == []
     assert message in caplog.text
 
 

@@ -10,6 +10,7 @@ from trees import as_folder, make_tree, meaning, summary, tar_bytes, zip_bytes
 from diptych.configs.errors import UserError
 from diptych.data.sources.opening import open_data
 from diptych.data.sources.tables.text import MAX_CELL, MAX_COLUMNS
+from diptych.data.targets import kind_of
 
 
 def read(tmp_path, text, photos="#.png", masks="", name="list.csv", saved_as="utf-8", **options):
@@ -83,9 +84,9 @@ def test_labels_may_start_late(header, tmp_path):
         (["0", "5", "0,5"], False),
     ],
 )
-def test_several_labels_in_a_cell_are_warned_of(labels, several, tmp_path, caplog):
-    read(tmp_path, labelled(*labels))
-    assert ("hold several labels" in caplog.text) == several
+def test_several_labels_in_a_cell_are_never_one_class_in_silence(labels, several, tmp_path):
+    source = read(tmp_path, labelled(*labels)).all
+    assert (kind_of(source) == "labels" or "several labels" in source.target_doubt) == several
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ import pytest
 from PIL import Image
 
 import diptych
-from conftest import assert_same_run, make_images, make_masked, rows, run_main
+from conftest import assert_same_run, make_images, make_masked, make_measured, rows, run_main
 from diptych.configs.tasks import TASKS
+from diptych.engine.evaluation.scores import describe
 
 FLAGS = ("--max_steps", 30, "--bs", 8, "--bn_group_size", 2, "--log_every", 1, "--precision", "fp64")
 
@@ -33,6 +34,12 @@ def probabilities_in(table, name):
     return np.array([float(cell) for column, cell in row.items() if column.startswith("p_")])
 
 
+def numbers_in(table, name):
+    with table.open() as file:
+        [row] = (row for row in csv.DictReader(file) if row["path"] == name)
+    return np.array([float(row["value"])])
+
+
 EXAMPLES = {
     "classes": Example(
         lambda folder, seed: make_images(folder, 6, classes="abc", seed=seed),
@@ -41,6 +48,22 @@ EXAMPLES = {
         probabilities_in,
         lambda answer: np.array(list(answer.probabilities.values())),
         "probabilities",
+    ),
+    "labels": Example(
+        lambda folder, seed: make_measured(folder, 18, ["tags"], seed),
+        "map",
+        "labels.csv",
+        probabilities_in,
+        lambda answer: np.array(list(answer.probabilities.values())),
+        "probabilities",
+    ),
+    "numbers": Example(
+        lambda folder, seed: make_measured(folder, 18, ["weight"], seed),
+        "mae",
+        "numbers.csv",
+        numbers_in,
+        lambda answer: np.array([answer.value]),
+        "value",
     ),
     "masks": Example(
         lambda folder, seed: make_masked(folder, 12, seed=seed),
@@ -84,18 +107,18 @@ def test_the_folder_stands_for_the_weights_whose_score_is_stated(side, trained, 
         assert run.scores[name + end] == pytest.approx(found[f"predict_{example.score}{end}"], abs=0.05)
     assert run.scores[f"{name}_low"] < run.scores[f"{name}_high"] and run.scores[f"{side}_images"] in (12, 18)
     assert run.scores[f"{side}_constant_{example.score}"] > 0
-    assert f"{run.scores[name]:.1f}% (95% interval" in (folder / "report.html").read_text()
+    assert describe(run.scores, side, example.score).partition(" on ")[0] in (folder / "report.html").read_text()
     assert len(rows(folder, f"test_{example.score}")) == 1
 
 
 def test_predict_load_model_and_onnx_agree(trained, tmp_path):
-    example, words, data, run = trained
+    example, _, data, run = trained
     (tmp_path / "new").mkdir()
     for number, size in enumerate([(32, 24), (41, 19), (130, 37), (49, 100)]):
         picture = Image.open(sorted(data.glob("val/[ai]*/*.png"))[number])
         sheet = np.tile(picture, (7, 9, 1))[: size[1], : size[0]]
         Image.fromarray(sheet).convert("L" if number == 1 else "RGB").save(tmp_path / f"new/{number}.png")
-    out, extra = tmp_path / example.out, {"probabilities": True} if words[0] == "finetune" else {}
+    out, extra = tmp_path / example.out, {"probabilities": True} if example.of_onnx == "probabilities" else {}
     names = diptych.predict(data_path=tmp_path / "new", init_weight=run, out=out, **extra).paths
     model, printed = diptych.load_model(run), {}
     exec(

@@ -17,8 +17,11 @@ FEW_LABELS, MANY_LABELS = 30, 1000  # a class
 GUESSES_SEEN, MOST_EPOCHS_OF_GUESSES = 12_000, 10  # images in all
 
 
-def choose_for_classifier(draft: Draft, source: Source, start: RunStart, has_guesses: bool) -> None:
-    """With `has_guesses`, most of the labels of `source` are a linear classifier's."""
+def choose_for_finetuning(draft: Draft, source: Source, start: RunStart, has_guesses: bool = False) -> None:
+    """With `has_guesses`, most of the labels of `source` are a linear classifier's.
+
+    Where the targets are no classes, the strata of the split stand for those.
+    """
     flags, weights, stats = start
     draft.replace("resize", seeing_whole_images(flags, weights)["resize"])
     draft.choose("crop", (0.5, 1.0) if draft["resize"] == "crop" else (1.0, 1.0))
@@ -28,7 +31,7 @@ def choose_for_classifier(draft: Draft, source: Source, start: RunStart, has_gue
         draft.choose("ep", None if has_length else 40, "for random weights")
         return
     per_class = len(source) / len(np.unique(source.labels))
-    labels = f"for {per_class:.0f} labels a class"
+    labels = f"for {len(source):,} labelled images" if source.targets else f"for {per_class:.0f} labels a class"
     if per_class < MANY_LABELS:
         draft.choose("freeze_bn", True, f"{labels}, which are too few for new statistics")
     draft.rate_share = min(1.0, 0.1 * math.sqrt(per_class / 100))

@@ -1,0 +1,1 @@
+"""Targets that are more than a class: several labels an image, or a number."""

@@ -1,0 +1,1 @@
+"""A number for each image: a grade or a measurement."""
