@@ -10,6 +10,7 @@ are scikit-learn's own, on the test leaves. `finetune` runs on the first split.
 import argparse
 import csv
 import time
+import warnings
 from collections import defaultdict
 from pathlib import Path
 
@@ -114,4 +115,5 @@ if __name__ == "__main__":
     parser.add_argument("--weights", default="timm:resnet18.a1_in1k")
     parser.add_argument("--input_size", default="96x192")
     parser.add_argument("--splits", type=int, default=3)
+    warnings.simplefilter("ignore", FutureWarning)  # of defaults that scikit-learn will change
     compare(parser.parse_args())
