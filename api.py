@@ -62,7 +62,7 @@ def auto(
 ) -> BestEncoder:
     """Find and train the best encoder for these images within the budget. The same call again resumes the search.
 
-    A few labelled images, as `eval_path`, let it choose among its candidates and check the result.
+    With `labels` the result is a model, which `min_speed` makes fast. Labelled images in `eval_path` only score.
     """
     return _call("auto", exp_dir=exp_dir, data_path=data_path, budget_minutes=budget_minutes, **flags)
 

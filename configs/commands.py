@@ -33,7 +33,8 @@ def _task_command(name: str) -> Command:
 _OF_TASKS = {name for command in TASK_OF_COMMAND for name in contents()[command].get("flags", ())}
 _OF_METHODS = tuple(flag.name for flag in declared_flags() if flag.name not in _OF_TASKS)
 _OF_SECTIONS = _names(*(kind for kind in SECTIONS.values() if kind is not sections.OutputSettings))
-_TRAINING = (*(name for name in _OF_SECTIONS if name not in ("method", "folds", "labels")), "overwrite")
+_OF_SOME = ("method", "max_images", "folds", "labels")  # only some of the commands that train take these
+_TRAINING = (*(name for name in _OF_SECTIONS if name not in _OF_SOME), "overwrite")
 _PROCESS = ("timeout", "timezone", "overwrite")
 _IMAGES = (
     "data_path",
@@ -54,18 +55,19 @@ _FROZEN = (*_IMAGES, *NETWORK_FLAGS, "bs", "precision", "dataloader_workers", *_
 COMMANDS = {
     "auto": Command(
         "diptych.engine.commands.auto",
-        "Find and train the best encoder for these images within a budget, or resume.",
+        "Find and train the best encoder for these images within a budget, and with labels a model, or resume.",
         needs=("exp_dir",),
         flags=(
             *("exp_dir", "exp_name", "seed", "init_weight", "budget_minutes", *_IMAGES, "eval_path", "stream"),
-            *("channels", "pixel_range", "resize", "views", "precision", "dataloader_workers", *_PROCESS),
+            *("labels", "min_speed", "channels", "pixel_range", "resize", "views", "precision", "dataloader_workers"),
+            *_PROCESS,
         ),
     ),
     "pretrain": Command(
         "diptych.main",
         "Pretrain an encoder on unlabelled images, or resume. This is the default command.",
         needs=("exp_dir",),
-        flags=(*_TRAINING, "method", *_OF_METHODS),
+        flags=(*_TRAINING, "method", "max_images", *_OF_METHODS),
     ),
     **{name: _task_command(name) for name in TASK_OF_COMMAND},
     "select": Command(

@@ -55,6 +55,7 @@ class DataSettings:
     group_pattern: str | None = flag(None, "a regular expression on the path, whose group is the patient or part")
     encoding: str | None = flag(None, "of lists that are not UTF-8, such as gbk, shift_jis or cp1251", free=True)
     stream: bool = flag(False, "read shards in order, for slow storage")
+    max_images: int | None = flag(None, "pretrain on only this many of the images, drawn at random", least=2)
     labels_per_class: int | None = flag(None, "use only this many labelled images of each class", least=1)
     val_fraction: float = flag(0.2, "the share held out when there is no val/", above=0, below=1)
     folds: int | None = flag(None, "without val/, cross-validate in this many folds; 0 holds images out", least=0)

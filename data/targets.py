@@ -108,11 +108,15 @@ def read_masks(data: DataSettings) -> Splits:
     return _keep_known(splits, other, _with_masks)
 
 
+def without_label_flags(data: DataSettings) -> DataSettings:
+    """For --data_path beside --labels. Only a list may still need to be told which column is not its paths."""
+    is_table = any(os.path.isfile(path) for path in data.data_path)
+    return dataclasses.replace(data, label_pattern=None, label_column=data.label_column if is_table else ())
+
+
 def open_pool(data: DataSettings, most: int | None = MOST_IN_POOL) -> Source:
     """The images of --data_path that may be learned from, without any labels that they have. Collective."""
-    is_table = any(os.path.isfile(path) for path in data.data_path)  # --label_column may be about --labels alone
-    unlabelled = dataclasses.replace(data, label_pattern=None, label_column=data.label_column if is_table else ())
-    splits = open_images(unlabelled)
+    splits = open_images(without_label_flags(data))
     if held_out := len(splits.all) - len(splits.train):
         log.info(f"The {held_out:,} held-out images of --data_path are not used. To score on them, give --eval_path.")
     pool = dataclasses.replace(
@@ -121,7 +125,7 @@ def open_pool(data: DataSettings, most: int | None = MOST_IN_POOL) -> Source:
     if most is None or len(pool) <= most:
         return pool
     log.info(f"Using {most:,} of the {len(pool):,} images of --data_path, drawn at random.")
-    return pool.subset(np.sort(np.random.default_rng(0).permutation(len(pool))[:most]))
+    return pool.at_most(most)
 
 
 def open_eval_path(data: DataSettings) -> Splits | None:

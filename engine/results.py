@@ -33,7 +33,8 @@ class BestEncoder:
     path: Path
     """The folder, which any command takes as `init_weight`."""
     scores: dict[str, float]
-    """The few-label scores of the result and its baselines. Empty without labels."""
+    """The few-label scores of the encoder and its baselines. With `labels`, also the model's, such as `val_top1`, and
+    its `images_per_sec`."""
     verdict: str
     """The report's first sentence."""
     outcome: str

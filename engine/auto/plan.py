@@ -1,12 +1,14 @@
 """The rules of the search: what is tried, at which sizes, and for how long. None of them is about one data set."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from diptych import dist
 from diptych.configs.yaml_files import read_recipe
+from diptych.data.views.params import PRESETS
 from diptych.engine.auto.selection import Repeats, to_repeats
+from diptych.engine.auto.speed import STUDENTS, Student
 from diptych.engine.store.run.search_file import Candidate
 from diptych.engine.store.weights import Weights
 from diptych.models.backbones.description import Description, describe
@@ -23,9 +25,17 @@ LEAST_COLOUR_SHARE = 0.2  # see Trials.colour_share; from here on, colour counts
 FROZEN_SHARE = 0.15  # the most for trying frozen networks
 SCRATCH_SHARE = 0.2  # for the small network, beside a network to continue
 LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
+MODEL_SHARE = 0.25  # with --labels, the most for the encoder's pass over the pool
+STUDENT_SHARE = 0.3  # with a --min_speed that no frozen network has
 FIRST_LOOK = 0.35  # of a run's steps, after which it is scored and may be dropped
 # A schedule is planned this much longer than its time. Cutting a cosine's tail costs less than leaving time unused.
 SCHEDULE_STRETCH = 1.2
+
+PASSES_FOR_MODEL = 3  # the encoder costs about so many times the best frozen network
+FITTING_SECONDS = 10.0  # for a head, once the features are there
+FEWEST_IN_POOL = 300  # images, however short the time
+STUDENT_IMAGES = 40_000  # that a student should see. For that it is made smaller, down to the usual size
+USUAL_STUDENT_SIZE = 64
 
 # A run is dropped at its first look if it is this many points under the best candidate so far. The small network
 # starts from nothing and still has far to go then. The continued one starts from that candidate's level.
@@ -80,6 +90,29 @@ def continuing_flags(start: Candidate, weights: Weights, seconds: float, images:
     flags |= {"input_size": in_whole_patches(2 * crop, weights), "small_size": in_whole_patches(crop, weights)}
     backbone = backbone_of(weights)
     return flags | {"train_blocks": math.ceil(backbone.depth / 3)} if backbone.blocks else flags
+
+
+def first_look(steps: int) -> int:
+    return max(1, round(FIRST_LOOK * steps))
+
+
+def students_for(side: int, has_download: bool) -> list[Student]:
+    """From the slowest on. `side` is the images' own size, and more than twice that shows nothing new."""
+    fitting = (student for student in STUDENTS[:-1] if student.size <= 2 * side)
+    return [*(student for student in fitting if has_download or not student.is_pretrained), STUDENTS[-1]]
+
+
+def speed_to_learn(seconds: float) -> float:
+    """The images a second that a student must read, if training costs three times as much."""
+    return 3 * STUDENT_IMAGES / max(seconds, 1.0)
+
+
+def student_flags(student: Student, views: Mapping[str, Any], images: int) -> dict[str, Any]:
+    """A cached target describes the image as it is, so of the search's views only the rotations are kept."""
+    flags: dict[str, Any] = {"input_size": student.size, **_batch("distill_fast", images)}
+    if rotate_p := views.get("rotate_p", PRESETS[views["views"]]["rotate_p"]):
+        flags["rotate_p"] = rotate_p
+    return flags if student.is_pretrained else flags | {"opt": "muon", "base_lr": 0.1}
 
 
 def seconds_per_image(known: Candidate, size: int) -> float:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from diptych.engine.auto.model import SLOW_MODEL
 from diptych.engine.auto.runs import plain_command
 from diptych.engine.auto.selection import labels_per_class
 from diptych.engine.evaluation.scores import describe_accuracy
 from diptych.engine.evaluation.verdict import Verdict, images_needed, judge_difference
 from diptych.engine.report import page
 from diptych.engine.report.baselines import DOWNLOAD, LABELS_PLACEHOLDER
+from diptych.engine.report.charts import draw_score_against_speed
 from diptych.engine.results import BestEncoder
 from diptych.engine.store.run.search_file import Search
 
@@ -21,7 +23,12 @@ BASELINES = {"download": "the best frozen download", "given": "the starting weig
 
 def summarise_search(folder: Path, search: Search) -> BestEncoder:
     verdict = judge_search(folder, search)
-    return BestEncoder(folder, search.scores, verdict.headline, verdict.kind, list(search.chosen))
+    scores = dict(search.scores)
+    if search.finished and search.models:
+        model = search.models[-1]
+        scores |= {name if name.startswith("test_") else f"val_{name}": value for name, value in model.scores.items()}
+        scores["images_per_sec"] = model.images_per_sec
+    return BestEncoder(folder, scores, verdict.headline, verdict.kind, list(search.chosen))
 
 
 def write_search_report(folder: Path, search: Search) -> Verdict:
@@ -30,10 +37,12 @@ def write_search_report(folder: Path, search: Search) -> Verdict:
     parts = search.parts
     width = sum(search.chosen[part.name] * part.width for part in parts)
     facts = {"time": str(timedelta(seconds=round(search.seconds))), "budget": f"{search.given['budget_minutes']:g} min"}
-    if parts:
+    if search.finished and search.models:
+        facts["images per second"] = f"{search.models[-1].images_per_sec:,.0f}"
+    elif parts:
         facts["features"] = f"{width:,}"
         facts["images per second"] = f"{1 / sum(1 / part.images_per_sec for part in parts):,.1f}"
-    if search.scores:
+    if search.scores and not search.models:
         facts["labelled images"] = f"{len(search.probe['labels']):,}"
     page.write_page(
         folder / page.FILE_NAME,
@@ -42,6 +51,7 @@ def write_search_report(folder: Path, search: Search) -> Verdict:
         name=search.given.get("exp_name") or folder.resolve().name,
         facts=facts,
         search=search,
+        speed_chart=_speed_chart(search),
         shares={part.name: search.chosen[part.name] * part.width / width for part in parts},
         commands={name: plain_command(training.flags) for name, training in search.trainings.items()},
     )
@@ -49,14 +59,44 @@ def write_search_report(folder: Path, search: Search) -> Verdict:
 
 
 def judge_search(folder: Path, search: Search) -> Verdict:
-    if not search.chosen:
+    if not search.finished:
         return Verdict("cannot tell", "The search is not finished.", advice=["Run the same command again to go on."])
-    verdict = _with_labels(search) if search.scores else _without_labels(folder)
-    verdict.findings.append(f"The encoder is made of: {'; '.join(part.title for part in search.parts)}.")
+    if search.models:
+        verdict = _with_a_model(search)
+    else:
+        verdict = _with_labels(search) if search.scores else _without_labels(folder)
+    encoder = "slow model's encoder" if len(search.models) > 1 else "encoder"
+    verdict.findings.append(f"The {encoder} is made of: {'; '.join(part.title for part in search.parts)}.")
     if not any(candidate.kind == "download" for candidate in search.candidates):
         verdict.findings.append("No download was tried, so one may well be better.")
-    verdict.advice.append(f"Use it: give --init_weight {shlex.quote(str(folder))} to embed, linear or export.")
+    uses = "predict, export or load_model" if search.models else "embed, linear or export"
+    verdict.advice.append(f"Use it: give --init_weight {shlex.quote(str(folder))} to {uses}.")
     return verdict
+
+
+def _with_a_model(search: Search) -> Verdict:
+    *slower, model = search.models
+    speed = f"It reads {model.images_per_sec:,.0f} images a second here"
+    verdict = Verdict(model.outcome, f"{model.headline} {speed}.", list(model.findings))
+    if model.images_per_sec < (wanted := search.given.get("min_speed", 0)):
+        verdict.headline = f"{verdict.headline[:-1]}, which is short of the {wanted:g} that were asked for."
+    for slow in slower:
+        verdict.findings += [
+            f"It is {model.title} that has learned from a slow model, and is "
+            f"{model.images_per_sec / slow.images_per_sec:,.1f} times as fast.",
+            f"The slow model is in {SLOW_MODEL}. {slow.headline}",
+        ]
+    return verdict
+
+
+def _speed_chart(search: Search) -> str | None:
+    models = [model for model in search.models if model.scores]
+    if not models:
+        return None
+    ends = ("", "_low", "_high")
+    points = [(model.images_per_sec, *(model.scores[model.score_name + end] for end in ends)) for model in models]
+    tried = [(one.images_per_sec, one.score) for one in search.candidates if one.score and one.images_per_sec]
+    return draw_score_against_speed(points, tried, search.given.get("min_speed"))
 
 
 def _without_labels(folder: Path) -> Verdict:

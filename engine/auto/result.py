@@ -1,4 +1,4 @@
-"""The end of a search: choose the parts, score the choice, and write the encoder."""
+"""The encoder of a search: choose the parts, score the choice, and join them."""
 
 import dataclasses
 
@@ -13,11 +13,10 @@ from diptych.engine.inference.building import standalone
 from diptych.engine.store.run.search_file import Candidate
 from diptych.engine.store.weights import Weights
 from diptych.engine.store.weights.base import Joined, Part
-from diptych.engine.store.weights.model_file import JOINED, write_model
 from diptych.utils.console import quiet
 
 
-def choose_and_write(searcher: Searcher) -> None:
+def choose_parts(searcher: Searcher) -> None:
     """Collective."""
     search = searcher.search
     known = searcher.trials.known
@@ -26,13 +25,20 @@ def choose_and_write(searcher: Searcher) -> None:
         raise UserError("No candidate gave finite features. Try --precision fp32 in a new --exp_dir.")
     if known is None:
         search.chosen = plan.blind_choice(networks)
-        best_single = next((part for part in search.parts if part.source == "continued"), search.parts[0])
     else:
         search.chosen = dist.on_master(lambda: selection.choose(networks, known))
         search.scores = dist.on_master(lambda: _scores(search.candidates, known))
-        plain = [candidate for candidate in networks if candidate.features != "both"]
-        best_single = max(plain, key=lambda candidate: candidate.score or 0.0)
 
+
+def join_parts(searcher: Searcher, chosen: selection.Repeats) -> Weights:
+    """Collective."""
+    candidates = searcher.search.candidates
+    used = [candidate for candidate in candidates if candidate.name in chosen]
+    if searcher.trials.known is None:
+        best_single = next((part for part in used if part.source == "continued"), used[0])
+    else:
+        plain = [candidate for candidate in candidates if candidate.kind != "pixels" and candidate.features != "both"]
+        best_single = max(plain, key=lambda candidate: candidate.score or 0.0)
     states: dict[str, Weights] = {}
 
     def weights_of(candidate: Candidate) -> Weights:
@@ -43,13 +49,11 @@ def choose_and_write(searcher: Searcher) -> None:
 
     with quiet():
         parts = [
-            Part(weights_of(part), part.mean, part.scale, search.chosen[part.name], part.features == "both")
-            for part in search.parts
+            Part(weights_of(part), part.mean, part.scale, chosen[part.name], part.features == "both") for part in used
         ]
         single = next((part.weights for part in parts if part.weights.origin == best_single.name), None)
         single = single or weights_of(best_single)
-    encoder = dataclasses.replace(single, joined=Joined(searcher.trials.inputs, parts))
-    searcher.folder.write(lambda: write_model(searcher.folder.path / JOINED, encoder))
+    return dataclasses.replace(single, joined=Joined(searcher.trials.inputs, parts))
 
 
 def _scores(candidates: list[Candidate], known: selection.Labels) -> dict[str, float]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from diptych import dist
 from diptych.configs.errors import UserError
-from diptych.configs.settings import UserFlags, to_plain
+from diptych.configs.settings import UserFlags, Values, to_plain
 from diptych.data.sources.source import Source
 from diptych.engine.auto import plan, runs
 from diptych.engine.auto.clock import Clock
@@ -18,11 +18,7 @@ from diptych.utils.console import quiet
 
 log = logging.getLogger("diptych")
 
-# The flags that a search hands on to its runs: those about the data, and those about this launch.
-DATA_FLAGS = (
-    "data_path", "include", "exclude", "label_pattern", "label_column", "encoding", "stream", "channels",
-    "resize", "seed",
-)  # fmt: skip
+# The flags about this launch that a search hands on to its runs.
 LAUNCH_FLAGS = ("precision", "dataloader_workers", "timeout", "timezone", "overwrite")
 CLOSING_SECONDS = 8.0  # for saving, the report and Python's exit
 FORMS_OF_TRAINED = 3  # the candidates that one trained network gives
@@ -40,7 +36,11 @@ class Searcher:
         trials: Trials,
         images: Source,
         pretrain: runs.Pretrain,
+        data_flags: Values,
     ) -> None:
+        """`data_flags` give a run the `images`."""
+        self.data_flags = to_plain(data_flags)
+        self.reserved_seconds = 0.0  # for what comes after the encoder
         self.search = search
         self.asked = asked
         self.folder = folder
@@ -72,9 +72,9 @@ class Searcher:
             sources = {self.asked["init_weight"]: "given", **sources}
         time_is_up = self.clock.spent + plan.FROZEN_SHARE * self.clock.budget
         for source, kind in sources.items():
-            if self._frozen() and self.trials.known is None:  # nothing could tell that another is better
+            if self.frozen() and self.trials.known is None:  # nothing could tell that another is better
                 break
-            if (weights := self._fetch(source, kind)) is None:
+            if (weights := self.fetch(source, kind)) is None:
                 continue
             for size in plan.sizes_to_try(weights):
                 if any(known.source == source and known.size == size for known in self.search.candidates):
@@ -82,7 +82,7 @@ class Searcher:
                 with quiet():
                     seconds = self.trials.seconds_for(weights, size)
                 # The first network is worth more of the budget than any training that it would displace.
-                if seconds > (time_is_up - self.clock.spent if self._frozen() else self._seconds_left() * 0.7):
+                if seconds > (time_is_up - self.clock.spent if self.frozen() else self._seconds_left() * 0.7):
                     self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
                     break
                 self._try(source, kind, size)
@@ -91,7 +91,7 @@ class Searcher:
 
     def train_networks(self) -> None:
         """The small network first, so that the time saved by dropping it goes to continuing the best frozen one."""
-        start = plan.network_to_continue(self._frozen())
+        start = plan.network_to_continue(self.frozen())
         if start is None:
             self.note("There is no trained network to start from, so the whole budget goes to training from scratch.")
             self._train("scratch", None, max(self._seconds_for_training(None), 1.0))
@@ -105,11 +105,32 @@ class Searcher:
         else:
             self.note("The budget leaves no time to continue the best frozen network.")
 
+    def train_student(self, name: str, chosen: Values, seconds: float) -> None:
+        """`chosen` are the flags that are not about the data."""
+        deadline = self.clock.spent + seconds
+        if name not in self.search.trainings:
+            flags = self._with_data(name, chosen)
+            is_new = flags["init_weight"] == "random"
+            weights = Weights("random weights") if is_new else self.weights_of(flags["init_weight"], "download")
+            images = self.images.at_most(flags["max_images"])
+            steps = runs.steps_within(seconds, flags | self._flags_of_this_launch(name), weights, images)
+            self.search.trainings[name] = Training(flags | {"max_steps": steps})
+            self.save()
+        training = self.search.trainings[name]
+        if training.state == "running":
+            log.info(f"Training the {name}. Its plain command:\n\n  {runs.plain_command(training.flags)}\n")
+            flags = training.flags | self._flags_of_this_launch(name) | {"teacher": chosen["teacher"]}
+            if runs.progress(self.folder.path / name)[0] < (first_look := plan.first_look(flags["max_steps"])):
+                runs.train_until(self.pretrain, first_look, flags)
+            self._train_to_deadline(name, flags, deadline)
+            training.state = "done"
+            self.save()
+
     def weights_of(self, source: str, kind: str) -> Weights:
         """A run's weights are read anew each time, since they change."""
         if kind == "trained":
             return dist.together(lambda: read_weights(str(self.folder.path / source)))
-        if (weights := self._fetch(source, kind)) is None:
+        if (weights := self.fetch(source, kind)) is None:
             raise UserError(f"This search has scored {source}, which cannot be fetched now. Resume it with a network.")
         return weights
 
@@ -133,8 +154,7 @@ class Searcher:
             return
         log.info(f"Training the {name} network. Its plain command:\n\n  {runs.plain_command(training.flags)}\n")
         flags = training.flags | self._flags_of_this_launch(name)
-        steps = flags["max_steps"]
-        first_look = max(1, round(plan.FIRST_LOOK * steps))
+        first_look = plan.first_look(flags["max_steps"])
         folder = self.folder.path / name
         if runs.progress(folder)[0] <= first_look:
             runs.train_until(self.pretrain, first_look, flags)
@@ -143,16 +163,13 @@ class Searcher:
                 training.state = "dropped"
                 self.save()
                 return
-        last_step = self._train_to_deadline(flags, deadline)
-        if last_step < steps:
-            training.flags["stop_after_steps"] = last_step
-            self.note(f"The {name} network's time was up at step {last_step:,}, so add --stop_after_steps {last_step}.")
+        self._train_to_deadline(name, flags, deadline)
         self._try(name, "trained", runs.with_recipe(flags)["input_size"][0])
         training.state = "done"
         self.save()
 
-    def _train_to_deadline(self, flags: dict[str, Any], deadline: float) -> int:
-        """Returns the last step. A machine's speed drifts, so the steps that still fit are counted again on the way."""
+    def _train_to_deadline(self, name: str, flags: dict[str, Any], deadline: float) -> None:
+        """A machine's speed drifts, so the steps that still fit are counted again on the way."""
         for share_of_time in (0.75, 1.0):
             step, images_per_sec = runs.progress(Path(flags["exp_dir"]))
             seconds = share_of_time * (deadline - self.clock.spent) - runs.RESUMING_SECONDS
@@ -160,7 +177,9 @@ class Searcher:
             if affordable > 0 and step < flags["max_steps"]:
                 runs.train_until(self.pretrain, min(flags["max_steps"], step + affordable), flags)
                 self.save()
-        return runs.progress(Path(flags["exp_dir"]))[0]
+        if (last_step := runs.progress(Path(flags["exp_dir"]))[0]) < flags["max_steps"]:
+            self.search.trainings[name].flags["stop_after_steps"] = last_step
+            self.note(f"The {name} network's time was up at step {last_step:,}, so add --stop_after_steps {last_step}.")
 
     def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
         if start is None:
@@ -169,10 +188,7 @@ class Searcher:
         else:
             weights = self.weights_of(start.source, start.kind)
             flags = plan.continuing_flags(start, weights, seconds, len(self.images))
-        data_flags = {flag: self.asked[flag] for flag in DATA_FLAGS if flag in self.asked}
-        flags = {"exp_dir": str(self.folder.path / name), **to_plain(data_flags), **flags, **self.search.views}
-        if self.trials.inputs.pixel_range:
-            flags["pixel_range"] = list(self.trials.inputs.pixel_range)
+        flags = self._with_data(name, flags | self.search.views)
         recipe = runs.with_recipe(flags)
         self.note(
             f"Chose crops of {recipe['small_size']} px for the {name} network, which is then used at "
@@ -182,13 +198,17 @@ class Searcher:
         steps = runs.steps_within(plan.SCHEDULE_STRETCH * seconds, timed_flags, weights, self.images)
         return flags | {"max_steps": steps}
 
+    def _with_data(self, name: str, flags: Values) -> dict[str, Any]:
+        pixel_range = {"pixel_range": list(ends)} if (ends := self.trials.inputs.pixel_range) else {}
+        return {"exp_dir": str(self.folder.path / name), **self.data_flags, **flags, **pixel_range}
+
     def _flags_of_this_launch(self, name: str) -> dict[str, Any]:
         """The folders may have moved since a run was planned."""
-        flags = {flag: self.asked[flag] for flag in ("data_path", *LAUNCH_FLAGS) if flag in self.asked}
-        return flags | {"exp_dir": str(self.folder.path / name)}
+        flags = {flag: self.asked[flag] for flag in LAUNCH_FLAGS if flag in self.asked}
+        return flags | {"data_path": self.data_flags["data_path"], "exp_dir": str(self.folder.path / name)}
 
     def _is_losing(self, name: str, flags: dict[str, Any]) -> bool:
-        rival = self._best(self._frozen())
+        rival = self._best(self.frozen())
         if rival is None or rival.score is None:
             return False
         own = self._best(self._try(name, "trained", runs.with_recipe(flags)["input_size"][0]))
@@ -218,7 +238,7 @@ class Searcher:
             speed = f"{candidate.images_per_sec:,.0f} images/s" if candidate.images_per_sec else "no network"
             log.info(f"[{self.search.seconds:.0f} of {self.clock.budget:.0f} s] {candidate.title}: {score}{speed}")
 
-    def _fetch(self, source: str, kind: str) -> Weights | None:
+    def fetch(self, source: str, kind: str) -> Weights | None:
         """None for a download that is out of reach on any rank."""
 
         def read() -> Weights | DownloadFailed:
@@ -238,13 +258,13 @@ class Searcher:
             self._weights[source] = single_network(found, "the search starts from one")
         return self._weights[source]
 
-    def _frozen(self) -> list[Candidate]:
+    def frozen(self) -> list[Candidate]:
         return [candidate for candidate in self.search.candidates if candidate.kind in ("given", "download")]
 
     def _seconds_left(self) -> float:
         """Until the search must begin to close."""
-        networks = len(self._frozen()) + 2 * FORMS_OF_TRAINED
-        return self.clock.left - CLOSING_SECONDS - self.trials.seconds_to_choose(networks)
+        networks = len(self.frozen()) + 2 * FORMS_OF_TRAINED
+        return self.clock.left - CLOSING_SECONDS - self.reserved_seconds - self.trials.seconds_to_choose(networks)
 
     def _seconds_for_training(self, start: Candidate | None) -> float:
         """What is left, less the time to score the result."""

@@ -1,10 +1,11 @@
-"""The auto command: find and train the best encoder for these images within a budget."""
+"""The auto command: find and train the best encoder for these images within a budget, and with labels a model."""
 
 import contextlib
 import functools
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,15 +18,15 @@ from diptych.data.images import open_images
 from diptych.data.skipped import SkipList, printable
 from diptych.data.sources.fingerprint import describe_changes, fingerprint
 from diptych.data.sources.source import Source, Splits
-from diptych.data.targets import open_eval_path
+from diptych.data.targets import open_eval_path, target_kind, without_label_flags
 from diptych.engine.auto.clock import Clock
+from diptych.engine.auto.labels import can_choose, set_choosers_apart, without_held_out, write_image_list
+from diptych.engine.auto.model import SLOW_MODEL, STUDENT, ModelMaker
 from diptych.engine.auto.report import summarise_search, write_search_report
-from diptych.engine.auto.result import choose_and_write
+from diptych.engine.auto.result import choose_parts, join_parts
 from diptych.engine.auto.search import Searcher
-from diptych.engine.auto.selection import FOLDS, Labels
 from diptych.engine.auto.trials import Trials, choose_rows
 from diptych.engine.commands import run_command
-from diptych.engine.evaluation.sampling import fold_masks
 from diptych.engine.evaluation.splits import with_groups
 from diptych.engine.report import page
 from diptych.engine.resolve.draft import Draft
@@ -38,7 +39,9 @@ from diptych.engine.store.run.checkpoint import NEWEST, is_whole
 from diptych.engine.store.run.folder import RunFolder
 from diptych.engine.store.run.search_file import Search, read_search
 from diptych.engine.store.weights import Weights, read_weights, seeing_whole_images
-from diptych.engine.store.weights.model_file import JOINED
+from diptych.engine.store.weights.model_file import JOINED, write_model
+from diptych.engine.tasks import task_for_target
+from diptych.engine.tasks.shared.model_task import ModelTask
 from diptych.engine.training.contents import run_outputs
 from diptych.models.methods.base import SizeRule
 from diptych.utils import hardware
@@ -50,6 +53,9 @@ UNLABELLED_PROBE = 96  # images, enough for the features' means and deviations
 # Labelled images are scored once for every candidate, so their number follows the budget.
 PROBE_PER_MINUTE = {"cpu": 32, "mps": 32, "cuda": 500}
 LARGEST_PROBE = 2000
+IMAGE_LIST = "images.csv"  # what the runs learn from, where that is not all of --data_path
+DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "encoding")
+OTHER_FLAGS_OF_RUNS = ("stream", "channels", "resize", "seed")
 
 
 def outputs(asked: UserFlags) -> list[Output]:
@@ -58,21 +64,20 @@ def outputs(asked: UserFlags) -> list[Output]:
         raise UserError(f"{folder} holds a training run. Give auto another --exp_dir, and that run as --init_weight.")
     tests = {
         search_file.FILE_NAME: lambda path: read_search(folder) is not None,
-        JOINED: lambda path: read_search(folder) is not None,
+        **dict.fromkeys((JOINED, SLOW_MODEL, IMAGE_LIST), lambda path: read_search(folder) is not None),
         page.FILE_NAME: page.is_own,
         "stdout_backup.txt": only_appended,
         "stderr_backup.txt": only_appended,
     }
-    of_runs = [
-        output for name in ("scratch", "continued") for output in run_outputs(UserFlags({"exp_dir": folder / name}))
-    ]
+    runs = (UserFlags({"exp_dir": folder / name}) for name in ("scratch", "continued", STUDENT))
+    of_runs = [output for flags in runs for output in run_outputs(flags)]
     return [*(Output(folder / name, is_own, "--exp_dir") for name, is_own in tests.items()), *of_runs]
 
 
 def run(asked: UserFlags) -> BestEncoder:
     started = asked.made_at
     path = Path(asked["exp_dir"])
-    gives_data = "data_path" in asked
+    gives_data = "data_path" in asked or "labels" in asked
     search, asked = _new_or_resumed(path, asked)
     if search.finished and _is_intact(path, search, asked, gives_data):
         log.info(f"The search in {path} is finished. Nothing was changed.")
@@ -81,48 +86,67 @@ def run(asked: UserFlags) -> BestEncoder:
 
     # Look at the data. Nothing is written until it has been found usable.
     data = asked.section(DataSettings)
-    splits = open_images(data)
+    images = all_images = _open_images(data).train
+    task, choosers = _open_labels(data, asked)
+    if task:
+        images = without_held_out(images, task.splits)
     if asked.get("init_weight") and not search.candidates:
         with clock.paused(), quiet():
             dist.together(lambda: read_weights(asked["init_weight"]))
     if not search.inputs:
-        _look_at(splits.train, asked, search)
+        _look_at(images, asked, search)
     inputs = fill(InputSettings, UserFlags(search.inputs))
     log_pixels(pixel_format(inputs))
-    trials = _prepare_trials(splits, data, asked, inputs, search)
+    trials = _prepare_trials(images, choosers, asked, inputs, search)
+    data_flags = _flags_of_runs(asked, None if images is all_images else path.absolute() / IMAGE_LIST)
 
     with contextlib.closing(RunFolder(path)) as folder, attached_console() as console:
+        pretrain = functools.partial(run_command, "pretrain")
+        searcher = Searcher(search, asked, folder, clock, trials, images, pretrain, data_flags)
+        maker = ModelMaker(searcher, task) if task else None
+        if maker and not search.candidates:
+            maker.refuse_a_speed_out_of_reach()
         folder.lock()
         console.back_up_to(path if dist.is_local_master() else None)
-        search.data = dist.on_master(lambda: fingerprint(splits.train))
-        searcher = Searcher(
-            search, asked, folder, clock, trials, splits.train, functools.partial(run_command, "pretrain")
-        )
+        search.data = dist.on_master(lambda: fingerprint(all_images))
+        if task:
+            search.labels = _fingerprint_of_labels(data)
+            search.notes += [note for note in task.splits.notes if note not in search.notes]
         searcher.keep_colours_if_they_tell_classes()
         searcher.save()
-        if not search.finished:
+        if images is not all_images:
+            write_image_list(path / IMAGE_LIST, images)
+        if not search.chosen:
             searcher.try_frozen_networks()
+            if maker:
+                maker.reserve_time()
             searcher.train_networks()
-        choose_and_write(searcher)
+            choose_parts(searcher)
+        weights = maker.make() if maker else join_parts(searcher, search.chosen)
+        folder.write(lambda: write_model(path / JOINED, weights))
         search.seconds = clock.spent
-        verdict = dist.on_master(lambda: write_search_report(path, search))
         search.finished = True
+        verdict = dist.on_master(lambda: write_search_report(path, search))
         searcher.save()
-    log.info("\n".join([verdict.headline, *verdict.findings]))
-    log.info(
-        f"Finished in {search.seconds:.0f} s. Give --init_weight {path} to any command. See {path / page.FILE_NAME}"
-    )
+    log.info(printable("\n".join([verdict.headline, *verdict.findings])))
+    log.info(f"Finished in {search.seconds:.0f} s. {verdict.advice[-1]} See {path / page.FILE_NAME}")
     return summarise_search(path, search)
 
 
 def _is_intact(path: Path, search: Search, asked: UserFlags, gives_data: bool) -> bool:
     """For a finished search: whether its encoder is whole. Other data than it learned from is refused."""
     if gives_data and search.data:
-        images = open_images(asked.section(DataSettings), quiet=True).train
+        data = asked.section(DataSettings)
+        images = _open_images(data, quiet=True).train
         if changes := dist.on_master(lambda: describe_changes(search.data, images)):
             raise UserError(
                 f"The search in {path} is finished, and it learned from other data: {changes}. "
                 "Choose another --exp_dir."
+            )
+        if data.labels and search.labels != _fingerprint_of_labels(data):
+            raise UserError(
+                f"The search in {path} is finished, and its model learned from other labels. To fit these on its "
+                f"encoder, give them to linear, with --init_weight {path}. Or choose another --exp_dir."
             )
     if dist.on_master(lambda: is_whole(path / JOINED)):
         return True
@@ -146,11 +170,13 @@ def _new_or_resumed(path: Path, asked: UserFlags) -> tuple[Search, UserFlags]:
     if search is None:
         if missing := [f"--{name}" for name in ("data_path", "budget_minutes") if not asked.get(name)]:
             raise UserError(f"auto needs {' and '.join(missing)}. See auto --help.")
+        if "min_speed" in asked and "labels" not in asked:
+            raise UserError("--min_speed asks for a model, which takes --labels. To get some, use select or label.")
         asked = UserFlags(with_absolute_paths(asked))
         return Search(given=to_plain({name: asked[name] for name in asked if name != "overwrite"})), asked
     first = UserFlags(search.given)
     for name, value in asked.items():
-        labels_are_new = name == "eval_path" and name not in first
+        labels_are_new = name in ("eval_path", "labels") and name not in first
         if labels_are_new or (not FLAGS[name].free and value != first.or_default(name)):
             raise UserError(
                 f"--{name} {asked.flatten()[name]} contradicts the search in {path}, which has "
@@ -184,43 +210,74 @@ def _look_at(images: Source, asked: UserFlags, search: Search) -> None:
         log.info(note)
 
 
+def _open_images(data: DataSettings, quiet: bool = False) -> Splits:
+    """With --labels, the account of --data_path is given when its pool is opened."""
+    return open_images(without_label_flags(data) if data.labels else data, quiet=quiet or bool(data.labels))
+
+
+def _open_labels(data: DataSettings, asked: UserFlags) -> tuple[ModelTask | None, Source | None]:
+    """The task of --labels, and the images whose classes choose among the candidates.
+
+    Without --labels, those are of --eval_path, but never of its val/ unless all its labels are there.
+    """
+    if data.labels:
+        target = target_kind(data)
+        task = task_for_target(target)
+        task.open_splits(data, asked.or_default("seed"))
+        if target != "class":
+            return task, None
+        task.splits, choosers = set_choosers_apart(task.splits)
+        return task, choosers
+    if (labelled := open_eval_path(data)) is None:
+        return None, None
+    return None, labelled.train if (labelled.train.labels >= 0).any() else labelled.all
+
+
+def _fingerprint_of_labels(data: DataSettings) -> dict[str, Any]:
+    labelled = open_images(data, data.labels, quiet=True).all
+    return dist.on_master(lambda: fingerprint(labelled))
+
+
+def _flags_of_runs(asked: UserFlags, image_list: Path | None) -> dict[str, Any]:
+    data = asked.section(DataSettings)
+    values = vars(without_label_flags(data) if data.labels else data)
+    found = (
+        {"data_path": [str(image_list)]} if image_list else {name: values[name] for name in DATA_FLAGS if values[name]}
+    )
+    return found | {name: asked[name] for name in OTHER_FLAGS_OF_RUNS if name in asked}
+
+
 def _prepare_trials(
-    splits: Splits, data: DataSettings, asked: UserFlags, inputs: InputSettings, search: Search
+    images: Source, choosers: Source | None, asked: UserFlags, inputs: InputSettings, search: Search
 ) -> Trials:
-    """From --eval_path, but never from its val/ unless all its labels are there. Without it, unlabelled images."""
-    seed = asked.or_default("seed")
-    compute = asked.section(ComputeSettings)
-    labelled = open_eval_path(data)
-    if labelled is None:
-        if splits.train.classes:
-            log.info("The labels in --data_path are not used. Give labelled images as --eval_path to choose by them.")
-        rows = np.random.default_rng(seed).permutation(len(splits.train))[:UNLABELLED_PROBE]
-        trials = Trials(splits.train.subset(np.sort(rows)), False, inputs, compute)
+    seed, data, compute = asked.or_default("seed"), asked.section(DataSettings), asked.section(ComputeSettings)
+    if choosers is None:
+        if images.classes and not data.labels:
+            log.info("The labels in --data_path are not used. To learn from them, give them as --labels too.")
+        rows = np.random.default_rng(seed).permutation(len(images))[:UNLABELLED_PROBE]
+        trials = Trials(images.subset(np.sort(rows)), False, inputs, compute)
     else:
-        source = labelled.train if (labelled.train.labels >= 0).any() else labelled.all
         affordable = min(LARGEST_PROBE, PROBE_PER_MINUTE[dist.get_device().type] * asked["budget_minutes"])
-        [source], notes = with_groups([source.subset(choose_rows(source.labels, int(affordable), seed))], data)
-        for note in notes:
-            if note not in search.notes:
-                search.notes.append(note)
-                log.info(printable(note))
+        source = choosers.subset(choose_rows(choosers.labels, int(affordable), seed))
+        if not data.labels:
+            [source], notes = with_groups([source], data)
+            for note in notes:
+                if note not in search.notes:
+                    search.notes.append(note)
+                    log.info(printable(note))
         trials = Trials(source, True, inputs, compute)
-    if trials.known and not _can_score(trials.known):
+    if trials.known and not can_choose(trials.known):
         raise UserError(
-            f"--eval_path {data.eval_path} needs two or more images in each of two classes, and of different patients, "
-            "parts or scenes. Label more, or leave it out."
+            f"{'--labels' if data.labels else f'--eval_path {data.eval_path}'} needs two or more readable images in "
+            "each of two classes, and of different patients, parts or scenes. Label more, or leave it out."
         )
     found = {"names": trials.names, "labels": trials.known.labels_n.tolist() if trials.known else None}
     if search.probe and search.probe != found:
         log.warning("The images to score on have changed, so every candidate is tried again.")
-        search.candidates = []
+        search.candidates, search.chosen, search.scores = [], {}, {}
+        search.trainings.pop(STUDENT, None)
         search.frozen_done = False
         for training in search.trainings.values():
             training.state = "running"
     search.probe = found
     return trials
-
-
-def _can_score(known: Labels) -> bool:
-    labels_of_groups = np.unique(np.stack(known), axis=1)[0]
-    return bool(np.count_nonzero(np.bincount(labels_of_groups) >= 2) >= 2 and fold_masks(*known, FOLDS))

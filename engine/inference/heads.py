@@ -19,6 +19,9 @@ class Head(nn.Module, ABC):
     def infer(self, encoder: nn.Module, predictor: Predictor, image_hwc: np.ndarray) -> Results:
         """The outputs for one image, on the CPU and without a batch axis. Not collective."""
 
+    def infer_each(self, encoder: nn.Module, predictor: Predictor, images: list[np.ndarray]) -> list[Results]:
+        return [self.infer(encoder, predictor, image_hwc) for image_hwc in images]
+
     @abstractmethod
     def answer(self, outputs: Results) -> Any:
         """What `load_model` gives for them."""
@@ -36,12 +39,16 @@ class FeatureHead(Head):
         return None
 
     def infer(self, encoder: nn.Module, predictor: Predictor, image_hwc: np.ndarray) -> Results:
-        (images_bhwc,) = predictor.transform([image_hwc])
+        return self.infer_each(encoder, predictor, [image_hwc])[0]
+
+    def infer_each(self, encoder: nn.Module, predictor: Predictor, images: list[np.ndarray]) -> list[Results]:
+        (images_bhwc,) = predictor.transform(images)
         features_bd = predictor.forward(encoder, torch.from_numpy(images_bhwc))
         if not features_bd.isfinite().all():
-            raise not_finite("this image")
+            raise not_finite("this image" if len(images) == 1 else "one of these images")
         with torch.inference_mode():
-            return {name: rows[0].cpu() for name, rows in {"features": features_bd, **self(features_bd)}.items()}
+            outputs = {name: rows.cpu() for name, rows in {"features": features_bd, **self(features_bd)}.items()}
+            return [{name: rows[row] for name, rows in outputs.items()} for row in range(len(images))]
 
 
 class PixelHead(Head):

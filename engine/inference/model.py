@@ -36,10 +36,14 @@ class Model:
     task: str | None = None
 
     def __call__(self, image: Any) -> Any:
-        if isinstance(image, list | tuple):
-            return [self(one) for one in image]
+        if not isinstance(image, list | tuple):
+            return self([image])[0]
         assert self.head is not None
-        return self.head.answer(self.head.infer(self.encoder, self.predictor, self.read(image)))
+        answers, size = [], self.predictor.batch_size
+        for start in range(0, len(image), size):
+            batch = [self.read(one) for one in image[start : start + size]]
+            answers += map(self.head.answer, self.head.infer_each(self.encoder, self.predictor, batch))
+        return answers
 
     def __repr__(self) -> str:
         return f"Model(task={self.task!r}, classes={self.classes}, input_size={self.inputs.input_size})"

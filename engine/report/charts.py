@@ -99,6 +99,26 @@ def draw_label_curves(curves: Sequence[Mapping[int, float]], colours: Sequence[s
     return _render(draw, "labels a class")
 
 
+def draw_score_against_speed(
+    models: Sequence[tuple[float, ...]], candidates: Sequence[tuple[float, float]], min_speed: float | None
+) -> str:
+    """A model is its speed, its score and the ends of its interval. The last one is the result."""
+
+    def draw(axes: Any) -> None:
+        if candidates:
+            axes.plot(*zip(*candidates), "o", color="#c4c9d1", ms=4, label="candidates")
+        for (speed, score, low, high), name, colour in zip(reversed(models), ("result", "slow model"), COLOURS):
+            axes.errorbar(speed, score, [[score - low], [high - score]], fmt="o", color=colour, capsize=3, label=name)
+        if min_speed:
+            axes.axvline(min_speed, color=GREY, lw=1, ls=(0, (4, 3)))
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(lambda speed, _: f"{speed:,g}")
+        axes.xaxis.set_minor_formatter(lambda speed, _: f"{speed:,g}" if f"{speed:e}"[0] in "25" else "")
+        axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 1), ncols=3, frameon=False, borderaxespad=0)
+
+    return _render(draw, "images a second")
+
+
 def _plot(curves: Mapping[str, np.ndarray], marks: Mapping[str, float], last_step: int, from_zero: bool) -> str:
     def draw(axes: Any) -> None:
         for (name, (steps, values)), colour in zip(curves.items(), COLOURS):

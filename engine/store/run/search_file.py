@@ -59,6 +59,19 @@ class Training:
 
 
 @dataclass
+class ScoredModel:
+    """An encoder with a head that was fitted on --labels."""
+
+    title: str
+    images_per_sec: float  # from the files to the features
+    score_name: str
+    scores: dict[str, float]  # held out, without a prefix. Empty where no honest score exists
+    outcome: str
+    headline: str
+    findings: list[str]
+
+
+@dataclass
 class Search:
     given: dict[str, Any]  # the flags of the first launch
     seconds: float = 0.0
@@ -72,6 +85,10 @@ class Search:
     trainings: dict[str, Training] = field(default_factory=dict)  # by folder
     chosen: dict[str, int] = field(default_factory=dict)  # each part's name, and how often it is repeated
     scores: dict[str, float] = field(default_factory=dict)  # of the result and its baselines
+    labels: dict[str, Any] = field(default_factory=dict)  # the fingerprint of --labels
+    start_speed: float | None = None  # with --labels: the images a second of the best frozen network
+    pool_images: int | None = None  # how many of --data_path there was time to give to the model
+    models: list[ScoredModel] = field(default_factory=list)  # the last is the one that the folder stands for
     finished: bool = False
 
     @property
@@ -91,4 +108,5 @@ def read_search(folder: Path) -> Search | None:
     content["given"] = without_retired(content["given"])
     content["candidates"] = [Candidate(**values) for values in content["candidates"]]
     content["trainings"] = {name: Training(**values) for name, values in content["trainings"].items()}
+    content["models"] = [ScoredModel(**values) for values in content.get("models", ())]
     return Search(**content)

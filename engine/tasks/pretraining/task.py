@@ -1,5 +1,6 @@
 """Learning without labels: from the images alone, or from a teacher."""
 
+import dataclasses
 import logging
 from collections.abc import Collection
 
@@ -44,6 +45,7 @@ class Pretraining(Task):
             log.info("No --data_path: training on the bundled cut of Fashion-MNIST. This is a demo, not a benchmark.")
             self.splits = open_bundled()
             log_account(self.splits)
+        self.splits = dataclasses.replace(self.splits, train=self.splits.train.at_most(data.max_images))
         return self.splits
 
     def count_scored(self, settings: Settings, scorings: int) -> tuple[int, int]:

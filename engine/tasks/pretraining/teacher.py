@@ -13,7 +13,8 @@ from diptych.configs.sections import ComputeSettings, InputSettings
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.features import principal_axes
 from diptych.engine.inference.building import build_frozen, prepare_for_inference
-from diptych.engine.inference.predictor import Predictor, Results
+from diptych.engine.inference.model import Model
+from diptych.engine.inference.predictor import Predictor, Results, join
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.store.weights import read_weights
 from diptych.models.backbones.joined import Adapter
@@ -40,14 +41,14 @@ class Teacher:
         self.source = source
         network, self.inputs = build_frozen({}, weights, source, hardware.weight_dtype(compute.precision))
         self.network = prepare_for_inference(network, dist.get_device())
-        self.predictor = Predictor(self.inputs, compute, quick_decoding=True)
+        self.model = Model(self.network, Predictor(self.inputs, compute, quick_decoding=True))
 
     def fit_targets(self, draft: Draft) -> DistillTargets:
         """Also decides on --teacher_cache, by how long the teacher took over a sample."""
         order = np.random.default_rng(draft["seed"]).permutation(len(self.source))
         sample, rest = np.sort(order[:SAMPLE_IMAGES]), np.sort(order[SAMPLE_IMAGES:])
         started = time.monotonic()
-        found = self.predictor.collect(self.network, self.predictor.batches(self.source.subset(sample)))
+        found = join(self.model.features(self.source.subset(sample)))
         minutes = dist.broadcast_object((time.monotonic() - started) / 60 * len(order) / len(sample))
         draft.choose("teacher_cache", *_caching_pays(len(order), minutes, draft["budget_minutes"]))
 
@@ -70,9 +71,7 @@ class Teacher:
 
         targets_nk = fitted.teacher_axes.new_zeros(len(self.source), fitted.teacher_axes.shape[1])
         if len(indices):
-            for found in self.predictor.run(
-                self.network, self.predictor.batches(self.source.subset(indices)), to_targets
-            ):
+            for found in self.model.features(self.source.subset(indices), to_targets):
                 targets_nk[indices[found["indices"].numpy()]] = found["targets"]
         return targets_nk
 
