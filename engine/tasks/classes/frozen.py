@@ -47,4 +47,5 @@ def judged(classifier: LinearClassifier, model: Model, weights: Weights, split: 
         facts={"classes": f"{len(np.unique(split.train.labels)):,}"},
         report_data=report_data,
         recalls=recalls,
+        guesses_fn=classifier.guesses_fn,
     )

@@ -51,11 +51,11 @@ class LinearClassifier:
 
 
 def fit_linear(
-    model: Model, split: ScoringSplit, scratch_folder: str | None = None, teacher: LinearClassifier | None = None
+    model: Model, split: ScoringSplit, scratch_folder: str | None = None, taught_fn: np.ndarray | None = None
 ) -> LinearClassifier:
     """The features wait in a nameless file on the disk of `scratch_folder`. Collective.
 
-    With a `teacher` that was fitted on the same split, the head learns its answers for the pool.
+    `taught_fn` has the `guesses_fn` of a teacher that was fitted on the same split. The head then learns those.
     """
     folder = dist.on_master(lambda: writable_folder(scratch_folder or tempfile.gettempdir()))
     classes = split.train.classes
@@ -76,8 +76,8 @@ def fit_linear(
     folds = [fold[labelled_n] for fold in split.folds]
 
     def fit_on_master() -> LinearClassifier:
-        if teacher and teacher.guesses_fn is not None:
-            found = _fit_on_guesses(train, classes, val, folds, teacher.guesses_fn[:, readable_n])
+        if taught_fn is not None:
+            found = _fit_on_guesses(train, classes, val, folds, taught_fn[:, readable_n])
         else:
             pool = Pool(train.features_nd) if len(train.rows) < len(readable_n) else None
             found = fit_on_features(train, classes, val, folds, pool)
