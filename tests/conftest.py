@@ -145,6 +145,13 @@ def make_images(folder, count=12, size=16, classes=("a", "b"), seed=0):
     return Path(folder)
 
 
+def write_list(path, images, chosen=lambda number: ""):
+    """As select's, with each image's folder as its label."""
+    rows = (f"{image},{image.parent.name},{chosen(number)}" for number, image in enumerate(images))
+    path.write_text("\n".join(["path,label,chosen", *rows]))
+    return path
+
+
 def draw_boxes(rng, shape=(24, 32), boxes=1):
     """Red and blue boxes on noise, and their classes: 1, 2, and 0 for the rest."""
     classes = np.zeros(shape, np.uint8)

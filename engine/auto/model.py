@@ -146,7 +146,10 @@ class ModelMaker:
         images = self._labelled_count() + len(self.task.splits.pool or ())
         seconds -= images / self._student_speed(student)
         searcher.train_student(STUDENT, self._student_flags(student), max(seconds, plan.LEAST_TRAINING_SECONDS))
-        return student, self._complete(searcher.weights_of(STUDENT, "trained"), student)
+        weights = searcher.weights_of(STUDENT, "trained")
+        flags = searcher.trials.complete_weights(weights, student.size, "layers").settings
+        with quiet():
+            return student, standalone(flags, weights, source=None)
 
     def _choose_student(self, seconds: float) -> Student:
         """The largest that is fast enough, and that the time lets learn."""
@@ -166,12 +169,9 @@ class ModelMaker:
         return flags | chosen | to_plain({"max_images": images, "resize": self.searcher.trials.inputs.resize})
 
     def _untrained(self, student: Student) -> Weights:
-        return self._complete(Weights("a student", {"model": student.model}), student)
-
-    def _complete(self, weights: Weights, student: Student) -> Weights:
-        flags = self.searcher.trials.complete_weights(weights, student.size, "layers").settings
+        flags = vars(self.searcher.trials.inputs) | {"model": student.model, "input_size": (student.size, student.size)}
         with quiet():
-            return standalone(flags, weights, source=None)
+            return standalone(flags | {"features": "layers"}, Weights("a student"), source=None)
 
     def _needs_student(self) -> bool:
         return self.min_speed is not None and (self.search.start_speed or 0.0) < speed.MARGIN * self.min_speed

@@ -33,7 +33,7 @@ SCHEDULE_STRETCH = 1.2
 
 PASSES_FOR_MODEL = 3  # the encoder costs about so many times the best frozen network
 FITTING_SECONDS = 10.0  # for a head, once the features are there
-FEWEST_IN_POOL = 300  # images, however short the time
+FEWEST_IN_POOL, USEFUL_POOL = 300, 5000  # images: however short the time, and as many as are worth a weaker network
 STUDENT_IMAGES = 40_000  # that a student should see. For that it is made smaller, down to the usual size
 USUAL_STUDENT_SIZE = 64
 

@@ -62,8 +62,8 @@ class Searcher:
                 "perfect score on the labelled images."
             )
 
-    def try_frozen_networks(self) -> None:
-        """The given weights and the downloads, at the sizes that the budget affords."""
+    def try_frozen_networks(self, pool_images: int) -> None:
+        """The given weights and the downloads, at the sizes that the budget affords, also for a pass over the pool."""
         if self.search.frozen_done:
             return
         self._add([self.trials.try_pixels()])
@@ -84,6 +84,10 @@ class Searcher:
                 # The first network is worth more of the budget than any training that it would displace.
                 if seconds > (time_is_up - self.clock.spent if self.frozen() else self._seconds_left() * 0.7):
                     self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
+                    break
+                pool_seconds = seconds / len(self.trials.names) * min(pool_images, plan.USEFUL_POOL)
+                if self.frozen() and pool_seconds > plan.MODEL_SHARE * self.clock.budget / 2:
+                    self.note(f"{source} at {size} px was not tried: it would be too slow for the unlabelled images.")
                     break
                 self._try(source, kind, size)
         self.search.frozen_done = True

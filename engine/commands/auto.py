@@ -54,7 +54,7 @@ UNLABELLED_PROBE = 96  # images, enough for the features' means and deviations
 PROBE_PER_MINUTE = {"cpu": 32, "mps": 32, "cuda": 500}
 LARGEST_PROBE = 2000
 IMAGE_LIST = "images.csv"  # what the runs learn from, where that is not all of --data_path
-DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "encoding")
+DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "target", "encoding")
 OTHER_FLAGS_OF_RUNS = ("stream", "channels", "resize", "seed")
 
 
@@ -117,7 +117,7 @@ def run(asked: UserFlags) -> BestEncoder:
         if images is not all_images:
             write_image_list(path / IMAGE_LIST, images)
         if not search.chosen:
-            searcher.try_frozen_networks()
+            searcher.try_frozen_networks(len(task.splits.pool or ()) if task else 0)
             if maker:
                 maker.reserve_time()
             searcher.train_networks()

@@ -38,7 +38,9 @@ def load_model(asked: UserFlags, device_name: Any) -> Model:
         task = task_of(weights)
         flags = task.encoder_flags(asked, weights)
         network, inputs = build_frozen(flags, weights, None, hardware.weight_dtype(compute.precision))
-        model = Model(prepare_for_inference(network, device), Predictor(inputs, compute, device=device))
+        model = Model(
+            prepare_for_inference(network, device), Predictor(inputs, compute, device=device, network=network)
+        )
         model = task.with_head(model, weights)
     assert model.head is not None
     pack_weights(model.head)

@@ -68,6 +68,8 @@ def split_for_scoring(
     `learned` has the names of the images that a resumed run has trained on so far, which are never scored.
     """
     given = {name: side for name in ("train", "val", "test", "pool") if (side := getattr(labelled, name))}
+    if labelled.pool and labelled.pool.groups is None:  # otherwise its rows may tell the labelled images' groups
+        given["pool"] = _without_files_of(labelled.pool, labelled.train)
     grouped, notes = with_groups(list(given.values()), data)
     sides = dict(zip(given, grouped))
     train, val, test = sides["train"], sides.get("val"), sides.get("test")
@@ -99,13 +101,17 @@ def split_for_scoring(
 
 def _usable_pool(pool: Source, train: Source, scored: list[Source | None], notes: list[str]) -> Source | None:
     """Without the labelled files, and without anything that a score rests on."""
-    labelled_files = set(filter(None, train.files()))
-    is_other = np.array([file not in labelled_files for file in pool.files()])
+    pool = _without_files_of(pool, train)
     is_scored = np.isin(groups_of(pool), np.concatenate([[], *(groups_of(side) for side in scored if side)]))
-    pool = pool.subset(np.flatnonzero(is_other & ~is_scored))
+    pool = pool.subset(np.flatnonzero(~is_scored))
     left_out = f" {is_scored.sum():,} more show what is scored, and are left out." if is_scored.any() else ""
     notes.append(f"{len(pool):,} other images of --data_path are there to learn from without labels.{left_out}")
     return pool or None
+
+
+def _without_files_of(source: Source, other: Source) -> Source:
+    known = set(filter(None, other.files()))
+    return source.subset([index for index, file in enumerate(source.files()) if file not in known])
 
 
 def _without_picked(scored: Source, notes: list[str]) -> Source | None:

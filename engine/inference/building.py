@@ -140,7 +140,7 @@ def load_frozen(
     """The encoder on the device, ready for inference. Collective."""
     compute = in_full_precision(fill(ComputeSettings, flags))
     network, inputs = build_frozen(flags, weights, source, hardware.weight_dtype(compute.precision), each_image_alone)
-    predictor = Predictor(inputs, compute, flags.get("bs"), quick_decoding=quick_decoding)
+    predictor = Predictor(inputs, compute, flags.get("bs"), quick_decoding=quick_decoding, network=network)
     log_pixels(predictor.pixel_format)
     if weights.backbone is None and weights is not PIXELS:
         predictor.set_statistics(network.to(predictor.device), source, flags.get("seed", 0))

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -18,6 +19,7 @@ from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
 from diptych.data.views.maker import EvalTransform, normalize
 from diptych.engine.store.feature_cache import FeatureCache, key_of
+from diptych.models.backbones.joined import Adapter
 from diptych.models.layers.norms import calibrate
 from diptych.utils import hardware
 from diptych.utils.modes import evaluating
@@ -52,7 +54,9 @@ class Predictor:
         *,
         device: torch.device | None = None,
         quick_decoding: bool = False,
+        network: nn.Module | None = None,
     ) -> None:
+        """`network` may enlarge the images, and then gets fewer at once."""
         self.device = device or dist.get_device()
         self.inputs = inputs
         self.pixel_format = PixelFormat(inputs.channels, inputs.pixel_range)
@@ -64,9 +68,9 @@ class Predictor:
         self.workers = hardware.fit_workers(self.device) if workers is None else workers
         # A CPU is fastest while the activations fit its cache; a GPU wants as much at once as is safe.
         pixels, most = (2**22, 1024) if self.device.type == "cuda" else (2**19, 256)
-        self.batch_size = (
-            batch_size or min(max(pixels // (self.size[0] * self.size[1]), 1), most) * dist.get_world_size()
-        )
+        adapters = [module for module in (() if network is None else network.modules()) if isinstance(module, Adapter)]
+        image_pixels = max(map(math.prod, [self.size, *(adapter.size for adapter in adapters)]))
+        self.batch_size = batch_size or min(max(pixels // image_pixels, 1), most) * dist.get_world_size()
         self.skipped: dict[str, str] = {}
         self.samples = 0
         self.computed = 0  # of this rank's images, those whose features were not in the cache

@@ -24,6 +24,7 @@ class Adapter(nn.Module):
 
     def __init__(self, given: InputSettings, wanted: InputSettings) -> None:
         super().__init__()
+        self.size = wanted.input_size
         self.resizes = given.input_size != wanted.input_size
         self.register_buffer("rows", _resize_matrix(given.input_size[0], wanted.input_size[0]).T.contiguous())
         self.register_buffer("columns", _resize_matrix(given.input_size[1], wanted.input_size[1]))

@@ -53,7 +53,9 @@ class Classification(ModelTask):
     def read_targets(self, data: DataSettings) -> Splits:
         return read_classes(data)
 
-    def fit_linear(self, model: Model, weights: Weights, scratch_folder: str | None, teacher: LinearModel | None = None) -> LinearModel:
+    def fit_linear(
+        self, model: Model, weights: Weights, scratch_folder: str | None, teacher: LinearModel | None = None
+    ) -> LinearModel:
         classifier = fit_linear(model, self.splits, scratch_folder, teacher.guesses_fn if teacher else None)
         return frozen.judged(classifier, model, weights, self.splits)
 

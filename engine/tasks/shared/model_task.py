@@ -45,7 +45,9 @@ class ModelTask(Task):
     def predict(self, model: Model, source: Source, asked: UserFlags) -> Any:
         """Write the answers to --out, and return a result that has `paths` and `scores`. Collective."""
 
-    def fit_linear(self, model: Model, weights: Weights, scratch_folder: str | None, teacher: LinearModel | None = None) -> LinearModel:
+    def fit_linear(
+        self, model: Model, weights: Weights, scratch_folder: str | None, teacher: LinearModel | None = None
+    ) -> LinearModel:
         """For a task that has a `target`: a head on this frozen encoder, fitted and scored on `splits`. Collective."""
         raise NotImplementedError
 

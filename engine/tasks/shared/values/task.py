@@ -94,7 +94,9 @@ class ValueTask(ModelTask):
 
     # On a frozen encoder.
 
-    def fit_linear(self, model: Model, weights: Weights, scratch_folder: str | None, teacher: LinearModel | None = None) -> LinearModel:
+    def fit_linear(
+        self, model: Model, weights: Weights, scratch_folder: str | None, teacher: LinearModel | None = None
+    ) -> LinearModel:
         split = self.splits
         fit = fit_frozen(self.fit_head, model, split, scratch_folder)
         scored, readout = (split.val or split.train).subset(fit.scored_indices_n), fit.fitted.readout
