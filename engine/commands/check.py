@@ -188,7 +188,7 @@ def _tell(report: dict[str, Any], unreadable_share: float) -> None:
         )
         (log.warning if counts[most] > UNBALANCED * counts[least] else log.info)(line)
     if counts := {name: own["yes"] for name, own in report.get(LABELS, {}).items()}:
-        least, most = min(counts, key=counts.get), max(counts, key=counts.get)
+        least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
         log.info(
             printable(f"{len(counts)} labels, on {counts[least]:,} images ({least}) to {counts[most]:,} ({most}).")
         )

@@ -47,7 +47,7 @@ def read_targets(indexes: Sequence[Index], kind: str) -> Targets | None:
     """For all rows of the indexes, in their order. None if no cell says anything."""
     listed = [index for index in indexes if index.meta["classes"] and not _is_by_folder(index)]
     has_say = [not (listed and _is_by_folder(index)) for index in indexes]  # a list comes before the folders' names
-    cells = [index.meta["classes"] if counts else [] for index, counts in zip(indexes, has_say)]
+    cells: list[list[str]] = [index.meta["classes"] if counts else [] for index, counts in zip(indexes, has_say)]
     starts = np.cumsum([0, *map(len, cells)])
     cell_n = np.concatenate(
         [
