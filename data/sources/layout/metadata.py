@@ -145,9 +145,8 @@ def _holds_captions(columns: Columns) -> bool:
     if len(pairs) > len({path for path, _ in pairs}):
         return True
     filled = [cell for cell in columns.values[columns.label] if cell]
-    if (
-        any("|" in cell for cell in filled)
-        or tell_kind(Counter(filled), columns.name(columns.label) or "").target == NUMBER
-    ):
-        return columns.label == columns.named(_CAPTION_HEADERS)
-    return columns.label == columns.named(_CAPTION_HEADERS) or 2 * len(set(filled)) > len(filled) + 1
+    if columns.label == columns.named(_CAPTION_HEADERS):
+        return True
+    parts = [part for cell in filled for part in cell.split("|")]  # joined labels recur, if their combinations do not
+    is_number = tell_kind(Counter(filled), columns.name(columns.label) or "").target == NUMBER
+    return not is_number and 2 * len(set(parts)) > len(parts) + 1

@@ -19,6 +19,7 @@ _MEASURE_WORDS = {
 _GRADE_WORDS = {"grade", "severity", "score", "level", "stage", "rating", "quality", "size", "density"}
 _CLASS_WORDS = {"class", "classid", "classname", "category", "id", "idx", "code", "species", "type", "group"}
 FEW_VALUES = 10  # up to here, numbers are the ids of classes unless their header says otherwise
+MOST_LABELS = 1000
 NEARLY_ALL = 0.9
 RARE = 0.02  # of the images. So few joined cells may be slips
 
@@ -42,7 +43,7 @@ def tell_kind(counts: Mapping[str, int], header: str) -> Kind:
         return Kind(CLASS)
     parts = {part.strip() for cell in counts for part in cell.split(separator)}
     is_plain = separator in "|;," or len(counts) >= 2 * len(parts) or all(map(str.isdecimal, parts))
-    if is_plain and sum(counts[cell] for cell in joined) >= RARE * sum(counts.values()):
+    if is_plain and len(parts) <= MOST_LABELS and sum(counts[cell] for cell in joined) >= RARE * sum(counts.values()):
         return Kind(LABELS)
     return Kind(
         CLASS,

@@ -11,11 +11,9 @@ from diptych.configs.errors import UserError
 from diptych.data.sources.index import Index
 from diptych.data.sources.spelling import spelling_key
 from diptych.data.sources.values import labels
-from diptych.data.sources.values.kinds import Kind, tell_kind
+from diptych.data.sources.values.kinds import MOST_LABELS, Kind, tell_kind
 from diptych.data.sources.values.numbers import read_numbers
 from diptych.data.sources.values.table import CLASS, LABELS, NUMBER, Targets
-
-MOST_LABELS = 1000
 
 
 def find_kind(indexes: Sequence[Index], asked: str | None) -> Kind:
@@ -44,9 +42,9 @@ def _tell(indexes: Sequence[Index]) -> Kind:
 
 
 def read_targets(indexes: Sequence[Index], kind: str) -> Targets | None:
-    """For all rows of the indexes, in their order. None if no cell says anything."""
+    """For all rows of the indexes, in their order. None if no cell says anything. A list comes before folders."""
     listed = [index for index in indexes if index.meta["classes"] and not _is_by_folder(index)]
-    has_say = [not (listed and _is_by_folder(index)) for index in indexes]  # a list comes before the folders' names
+    has_say = [not _is_by_folder(index) or (not listed and _folders_tell(index, kind)) for index in indexes]
     cells: list[list[str]] = [index.meta["classes"] if counts else [] for index, counts in zip(indexes, has_say)]
     starts = np.cumsum([0, *map(len, cells)])
     cell_n = np.concatenate(
@@ -96,7 +94,7 @@ def _read_labels(indexes: Sequence[Index], cells: Sequence[list[str]]) -> Target
     names = [name for name in spelled.values() if name in of_columns] + others
     column_of = {spelling_key(name): column for column, name in enumerate(names)}
     lists_all_v = np.array([*(lists_all for _, lists_all in said), False])
-    if len(names) > MOST_LABELS:  # as with captions, which do not keep a run without labels from starting
+    if len(names) > MOST_LABELS:
         problem = f"The cells name {len(names):,} labels, over the limit of {MOST_LABELS:,}. Keep the commonest."
         return Targets(LABELS, names[:1], np.full((len(lists_all_v), 1), np.nan, np.float32), lists_all_v, problem)
     values_vk = np.full((len(lists_all_v), len(names)), np.nan, np.float32)
@@ -127,6 +125,12 @@ def packed_meta(indexes: Sequence[Index], targets: Targets | None, doubt: str) -
         return {**origin} if doubt else {"target": CLASS}
     of_labels = {"label_names": targets.names, "label_separator": "|"} if targets.kind == LABELS else {}
     return {"target": targets.kind, **origin, **of_labels}
+
+
+def _folders_tell(index: Index, kind: str) -> bool:
+    """One folder is no label, and `predict` may be given folders of any names."""
+    names = index.meta["classes"]
+    return len(names) > 1 and (kind == LABELS or bool(np.isfinite(read_numbers(names)[0]).any()))
 
 
 def _is_by_folder(index: Index) -> bool:

@@ -228,6 +228,12 @@ def test_pack_keeps_the_targets_and_check_describes_them(header, rows, tmp_path)
     assert report[report["target"]] == expected[header]
 
 
+def test_captions_and_the_names_of_folders_are_no_targets(tmp_path):
+    captions = column(tmp_path / "a", "about", [f"a cat {n}|some cat {n}" for n in range(6)], name="metadata.csv")
+    assert open_data([captions.parent]).all.targets is None
+    assert open_data([as_folder(make_tree("{x,y}/0.png"), tmp_path / "b")], target="number").all.targets is None
+
+
 def test_a_packed_copy_leaves_open_what_its_list_did(tmp_path):
     diptych.pack(data_path=column(tmp_path / "a", "grade", [0, 1, 2]), out=tmp_path / "b", dataloader_workers=0)
     with pytest.raises(UserError, match="'grade' holds 3 different numbers"):

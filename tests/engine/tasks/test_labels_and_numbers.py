@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 import diptych
-from conftest import ROOT, make_measured, rows
+from conftest import ROOT, checkpoint, make_measured, rows
 from diptych.__main__ import main
 from diptych.data.sources.values.table import Targets
 from diptych.engine.evaluation.probe import Examples
@@ -212,6 +212,19 @@ def test_a_run_keeps_its_task_and_falls_back_on_the_linear_head(measured, teache
     assert run.scores["val_mae"] == first["val_mae"] < last["val_mae"] and "did not beat it" in run.verdict
     linear = diptych.linear(**{name: flags[name] for name in ("data_path", "label_column", "init_weight", "folds")})
     assert linear.score == pytest.approx(first["val_mae"], rel=1e-3)
+
+
+def test_a_run_from_before_these_targets_goes_on_with_its_classes(teacher, tmp_path):
+    flags = {"data_path": make_measured(tmp_path, 24, ["tags"]), "label_column": "tags", "init_weight": teacher}
+    flags |= {"exp_dir": tmp_path / "run", "folds": 0, **SHORT}
+    diptych.finetune(target="class", stop_after_steps=2, **flags)
+    stored = checkpoint(tmp_path / "run")
+    for values in (stored["args"], stored["given"]):
+        del values["target"]
+        values["label_column"] = "tags"
+    torch.save(stored, tmp_path / "run/checkpoint.pth")
+    run = diptych.finetune(**flags)
+    assert run.finished and "val_top1" in run.scores and "red|striped" in diptych.load_model(run.path).classes
 
 
 def test_a_joined_encoder_keeps_all_its_parts_unless_training_beats_them(measured, tmp_path):
