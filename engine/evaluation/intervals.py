@@ -35,7 +35,12 @@ def share_interval(
     # One more group that is all wrong is assumed, since a score near 100% says little about how errors cluster.
     count = (share * (1 - share) + 1 / fewest) / (np.square(deviations_g).sum() + 1 / fewest**2)
     count = float(np.clip(count, fewest, most)) / variance_factor
-    padding = student(len(weights_g) - 1) ** 2 / count
+    return wilson_interval(share, count, len(weights_g))
+
+
+def wilson_interval(share: float, count: float, groups: int) -> tuple[float, float, float]:
+    """For a share that varies as that of `count` independent images would."""
+    padding = student(groups - 1) ** 2 / count
     centre = (share + padding / 2) / (1 + padding)
     half = math.sqrt(padding * share * (1 - share) + padding**2 / 4) / (1 + padding)
     return 100 * share, 100 * min(max(centre - half, 0.0), share), 100 * max(min(centre + half, 1.0), share)

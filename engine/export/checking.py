@@ -13,7 +13,7 @@ from diptych.data.views.resizing import squash
 from diptych.engine.export.base import Exportable, Target
 from diptych.engine.export.printed import python_lines, reading_lines
 from diptych.engine.inference import tiles
-from diptych.engine.inference.heads import FeatureHead, PixelHead
+from diptych.engine.inference.heads import FeatureHead, HeatHead, PixelHead
 from diptych.engine.inference.model import Model
 from diptych.engine.inference.predictor import Results
 
@@ -46,7 +46,7 @@ def check_export(target: Target, exported: Exportable, path: Path, model: Model)
         found, image_hwc = run(torch.tensor(prepare(file))), model.read(file)
         agreements.append(_compare(found, model, _prepared(model, image_hwc, in_tiles), *limits))
         if in_tiles:
-            agreements.append(_compare_masks(found["mask"], model, image_hwc))
+            agreements.append(_compare_maps(found, model, image_hwc))
     on_files = Agreement(max(error for error, _ in agreements), all(is_close for _, is_close in agreements))
     if exported.with_preprocessing:  # such a graph takes no normalised images
         return on_files, on_files
@@ -67,7 +67,7 @@ def _prepared(model: Model, image_hwc: np.ndarray, in_tiles: bool) -> Tensor:
 
 def _outputs(model: Model, images_bhwc: Tensor) -> Results:
     if isinstance(model.head, PixelHead):
-        return {"logits": model.predictor.forward(model.head.network(model.encoder), images_bhwc)}
+        return {model.head.output: model.predictor.forward(model.head.network(model.encoder), images_bhwc)}
     features_bd = model.predictor.forward(model.encoder, images_bhwc)
     return {"features": features_bd} | (model.head(features_bd) if isinstance(model.head, FeatureHead) else {})
 
@@ -84,9 +84,13 @@ def _compare(found: Results, model: Model, images_bhwc: Tensor, tolerance: float
     return Agreement(max(errors.values()), all(errors[name] <= allowed[name] for name in errors))
 
 
-def _compare_masks(found_hw: Tensor, model: Model, image_hwc: np.ndarray) -> Agreement:
+def _compare_maps(found: Results, model: Model, image_hwc: np.ndarray) -> Agreement:
     assert isinstance(model.head, PixelHead)
-    classes_hw = model.head.infer(model.encoder, model.predictor, image_hwc)["classes"].long()
+    ours = model.head.infer(model.encoder, model.predictor, image_hwc)
+    if isinstance(model.head, HeatHead):  # each tile's scores have been compared already
+        error = _relative_error(found["heat_map"], ours["heat_map"])
+        return Agreement(error, error <= BYTES_TOLERANCE)
+    found_hw, classes_hw = found["mask"], ours["classes"].long()
     if found_hw.shape != classes_hw.shape:
         return Agreement(float("inf"), False)
     share = float((found_hw != torch.tensor(model.head.values)[classes_hw]).float().mean())

@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
 from diptych.engine.export.base import Exportable, holds_bytes
+from diptych.engine.export.onnx_heat_map import OUTPUTS as HEAT_OUTPUTS
+from diptych.engine.export.onnx_heat_map import with_alarm
 from diptych.engine.export.onnx_tiles import in_tiles
 from diptych.engine.export.preprocessing import Preprocessing
 from diptych.engine.export.printed import python_lines, reading_lines
-from diptych.engine.inference.heads import FeatureHead, PixelHead
+from diptych.engine.inference.heads import FeatureHead, HeatHead, PixelHead
 from diptych.engine.inference.predictor import Results
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.vit import for_one_size
@@ -51,7 +53,10 @@ class _Graph(nn.Module):
         result = self.network(self.preprocessing(given) if self.preprocessing else given)
         if isinstance(self.head, PixelHead):
             if not self.preprocessing:
-                return {"logits": result}
+                return {self.head.output: result}
+            if isinstance(self.head, HeatHead):
+                heat_hw = F.interpolate(result, given.shape[:2], mode="bilinear")[0, 0]
+                return {self.head.output: result, "heat_map": heat_hw}
             classes_hw = F.interpolate(result, given.shape[:2], mode="bilinear")[0].argmax(0)
             return {"logits": result, "mask": self.mask_values[classes_hw]}
         if not isinstance(self.head, FeatureHead):
@@ -97,6 +102,8 @@ def write(model: Exportable, path: Path) -> None:
         node.metadata_props.clear()  # stack traces, with the exporting machine's paths
     if isinstance(model.head, PixelHead) and model.with_preprocessing:
         program.model = in_tiles(program.model, model.head.window, model.size, len(model.classes))
+        if isinstance(model.head, HeatHead):
+            with_alarm(program.model)
     metadata = {
         "format_version": FORMAT_VERSION,
         "model": model.name,
@@ -138,6 +145,8 @@ def usage(model: Exportable, path: Path) -> str:
         lines = [python_lines(model)]
         lines.append(f"images = numpy.zeros({(1, model.channels, *model.size)}, numpy.float32)  # or preprocess(path)")
     with torch.no_grad():
-        outputs = _Graph(model).eval().named_outputs(example)
+        outputs = list(_Graph(model).eval().named_outputs(example))
+    if isinstance(model.head, HeatHead) and model.with_preprocessing:
+        outputs = list(HEAT_OUTPUTS)
     opening = ["import numpy, onnxruntime", f"session = onnxruntime.InferenceSession({str(path)!r})"]
     return "\n".join([*opening, *lines, f"[{', '.join(outputs)}] = session.run(None, {{{name!r}: {name}}})"])

@@ -1,4 +1,4 @@
-"""The two kinds of head that a task can put on an encoder: one for an image's features, and one for its pixels."""
+"""The kinds of head that a task can put on an encoder: for an image's features, or for its pixels."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -54,6 +54,7 @@ class FeatureHead(Head):
 class PixelHead(Head):
     window: Size  # the part of an image that one input shows, in the image's pixels
     values: list[int]  # for each class, what stands for it in an ONNX graph's `mask`
+    output = "logits"  # what an ONNX graph calls the result of `network`
 
     @abstractmethod
     def network(self, encoder: nn.Module) -> nn.Module:
@@ -64,3 +65,15 @@ class PixelHead(Head):
         if not class_map.is_finite:
             raise not_finite("this image")
         return {"classes": torch.from_numpy(class_map.classes_hw)}
+
+
+class HeatHead(PixelHead):
+    """Its network gives (B, 1, h, w) scores, which are enlarged to a heat map. Any place above 1 raises the alarm."""
+
+    output = "patch_scores"
+
+    def infer(self, encoder: nn.Module, predictor: Predictor, image_hwc: np.ndarray) -> Results:
+        heat_hw = tiles.predict_heat(self.network(encoder), predictor, image_hwc, self.window)
+        if not heat_hw.isfinite().all():
+            raise not_finite("this image")
+        return {"heat_map": heat_hw}

@@ -58,12 +58,34 @@ def predict_maps(network: nn.Module, predictor: Predictor, source: Source, windo
 
 def predict_map(network: nn.Module, predictor: Predictor, image_hwc: np.ndarray, window: Size) -> ClassMap:
     """For one image. Not collective."""
-    tiles = cut_into_tiles(image_hwc, window, predictor.size)
-    while True:
-        batch = _next_batch(tiles, predictor)
+    for batch in batches_of_tiles(predictor, image_hwc, window):
         for tile, logits_chw in zip(batch, tile_logits(network, predictor, batch)):
-            if _paste(tile, logits_chw):
-                return tile.class_map
+            _paste(tile, logits_chw)
+    return tile.class_map
+
+
+def predict_heat(network: nn.Module, predictor: Predictor, image_hwc: np.ndarray, window: Size) -> Tensor:
+    """(H, W), for one image, from a network that gives one value for each place. Not collective."""
+    heat_hw = torch.empty(image_hwc.shape[:2], dtype=predictor.dtype)
+    for batch in batches_of_tiles(predictor, image_hwc, window):
+        for tile, values_1hw in zip(batch, tile_logits(network, predictor, batch)):
+            heat_hw[tile.kept] = kept_part(tile, values_1hw)[0].cpu()
+    return heat_hw
+
+
+def batches_of_tiles(predictor: Predictor, image_hwc: np.ndarray, window: Size) -> Iterator[list[Tile]]:
+    tiles = cut_into_tiles(image_hwc, window, predictor.size)
+    while batch := _next_batch(tiles, predictor):
+        yield batch
+
+
+def kept_part(tile: Tile, outputs_chw: Tensor) -> Tensor:
+    """Of a network's outputs for this tile, at the image's own scale."""
+    size = [int(part.stop - part.start) for part in tile.shown]
+    rows, columns = (
+        slice(kept.start - part.start, kept.stop - part.start) for kept, part in zip(tile.kept, tile.shown)
+    )
+    return F.interpolate(outputs_chw[None], size, mode="bilinear")[0, :, rows, columns]
 
 
 def cut_into_tiles(image_hwc: np.ndarray, window: Size, size: Size, index: int = 0) -> Iterator[Tile]:
@@ -106,10 +128,7 @@ def _tiles_of_source(predictor: Predictor, source: Source, window: Size, skipped
 
 def _paste(tile: Tile, logits_chw: Tensor) -> bool:
     """Whether this completes its image."""
-    size = [int(part.stop - part.start) for part in tile.shown]
-    classes_hw = F.interpolate(logits_chw[None], size, mode="bilinear")[0].max(0).indices.cpu().numpy()
-    inside = (slice(kept.start - part.start, kept.stop - part.start) for kept, part in zip(tile.kept, tile.shown))
-    tile.class_map.classes_hw[tile.kept] = classes_hw[tuple(inside)]
+    tile.class_map.classes_hw[tile.kept] = kept_part(tile, logits_chw).max(0).indices.cpu().numpy()
     tile.class_map.is_finite &= bool(logits_chw.isfinite().all())
     tile.class_map.tiles_left -= 1
     return not tile.class_map.tiles_left
