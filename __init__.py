@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from diptych.api import (
+        anomaly,
         auto,
         check,
         compare,
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from diptych.engine.inference.encoder import Encoder as Encoder
     from diptych.engine.inference.model import Model as Model
     from diptych.engine.results import (
+        AlarmScores,
+        AnomalyAnswer,
         BestEncoder,
         ClassAnswer,
         ComparedWeights,
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
         MaskAnswer,
         NumberAnswer,
         PackedCopy,
+        PredictedAlarms,
         PredictedLabels,
         PredictedMasks,
         PredictedNumbers,
@@ -57,6 +61,8 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "AlarmScores",
+    "AnomalyAnswer",
     "BestEncoder",
     "ClassAnswer",
     "ComparedWeights",
@@ -68,6 +74,7 @@ __all__ = [
     "MaskAnswer",
     "NumberAnswer",
     "PackedCopy",
+    "PredictedAlarms",
     "PredictedLabels",
     "PredictedMasks",
     "PredictedNumbers",
@@ -76,6 +83,7 @@ __all__ = [
     "Scores",
     "Selection",
     "UserError",
+    "anomaly",
     "auto",
     "check",
     "compare",

@@ -17,12 +17,14 @@ from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
 from diptych.configs.settings import FLAGS, InMemory, UserFlags
 from diptych.engine.results import (
+    AlarmScores,
     BestEncoder,
     Comparison,
     DataCheck,
     Embeddings,
     Export,
     PackedCopy,
+    PredictedAlarms,
     PredictedLabels,
     PredictedMasks,
     PredictedNumbers,
@@ -31,6 +33,7 @@ from diptych.engine.results import (
     Scores,
     Selection,
 )
+from diptych.engine.results import AnomalyAnswer as AnomalyAnswer
 from diptych.engine.results import ClassAnswer as ClassAnswer
 from diptych.engine.results import ComparedWeights as ComparedWeights
 from diptych.engine.results import LabelsAnswer as LabelsAnswer
@@ -112,6 +115,12 @@ def linear(*, data_path: Images, init_weight: PathLike, out: PathLike | None = N
 
 
 @_lists_its_flags
+def anomaly(*, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any) -> AlarmScores:
+    """Learn an alarm for defects from good images alone. With `out`, it is saved for `predict` and `export`."""
+    return _call("anomaly", data_path=data_path, init_weight=init_weight, out=out, **flags)
+
+
+@_lists_its_flags
 def compare(
     *, data_path: Images, init_weight: PathLike | Sequence[PathLike], out: PathLike | None = None, **flags: Any
 ) -> Comparison:
@@ -131,7 +140,7 @@ def embed(*, data_path: Images, init_weight: PathLike, out: PathLike | None = No
 @_lists_its_flags
 def predict(
     *, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any
-) -> Predictions | PredictedLabels | PredictedNumbers | PredictedMasks:
+) -> Predictions | PredictedLabels | PredictedNumbers | PredictedMasks | PredictedAlarms:
     """Label images with a classifier. With `out`, the labels are also written to a CSV file.
 
     A segmenter writes a mask for each image into the folder `out`.

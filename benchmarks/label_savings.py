@@ -50,7 +50,7 @@ def make_pool(data: Path, kind: str, rng: np.random.Generator) -> tuple[list[str
     names = rng.permutation(list(files)).tolist()
     weights = dict(zip(names, np.geomspace(1, 1 / 50 if kind == "unequal" else 1, len(names))))
     if kind == "foreign":
-        weights = dict.fromkeys(names[:round(2 / 3 * len(names))], 1.0)
+        weights = dict.fromkeys(names[: round(2 / 3 * len(names))], 1.0)
     pool = [file for name, share in weights.items() for file in files[name][: round(share * len(files[name]))]]
     foreign = [file for name in names if name not in weights for file in files[name]]
     wanted = min(len(pool), 2 * len(foreign)) if foreign else len(pool)

@@ -89,6 +89,16 @@ COMMANDS = {
         needs=("data_path", "init_weight"),
         flags=(*_FROZEN, "exp_dir", "labels", *_SPLITS, "folds", "out"),
     ),
+    "anomaly": Command(
+        "diptych.engine.commands.anomaly",
+        "Learn an alarm for defects from good images alone, and score it.",
+        needs=("data_path", "init_weight"),
+        flags=(
+            *(name for name in _FROZEN if name not in ("features", "resize", "crop_share")),
+            *("exp_dir", "eval_path", "out", "false_alarms", "good_class", "tile", *_MASKS),
+        ),
+        shell_needs=("out",),
+    ),
     "compare": Command(
         "diptych.engine.commands.compare",
         "Score several weights side by side, on the same few labels.",
@@ -107,7 +117,7 @@ COMMANDS = {
         "diptych.engine.commands.predict",
         "Label images with a classifier, or draw their masks with a segmenter.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, "exp_dir", "out", "probabilities", "distance"),
+        flags=(*_FROZEN, "exp_dir", "out", "overlays", "probabilities", "distance"),
         shell_needs=("out",),
     ),
     "export": Command(

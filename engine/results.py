@@ -240,6 +240,50 @@ class PredictedMasks:
     masks: list[Path] = field(repr=False)
     scores: dict[str, float]
     """With the mIoU, if the images have masks."""
+    classes: list[str]
+    areas: np.ndarray = field(repr=False, compare=False)
+    """(images, classes), in pixels."""
+    overlays: list[Path] = field(repr=False)
+    """If they were asked for."""
+
+
+@dataclass(frozen=True)
+class AlarmScores:
+    """What `anomaly` made, and what its report says."""
+
+    path: Path | None
+    """The model, if `out` was given."""
+    report: Path | None
+    scores: dict[str, float]
+    """Such as `val_auroc`, `val_caught` and `val_false_alarms`, each with `_low` and `_high`."""
+    verdict: str
+    outcome: str
+    suspects: list[str]
+    """The images that were given as good, and left out for being far from all the others."""
+
+
+@dataclass(frozen=True, eq=False)
+class AnomalyAnswer:
+    """What a model of `anomaly` from `load_model` says of one image."""
+
+    score: float
+    """The highest value of the heat map. The threshold is 1."""
+    alarm: bool
+    heat_map: np.ndarray = field(repr=False)
+    """At the image's size, in float32: how unlike the good images each place is."""
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedAlarms:
+    """The answer of a model of `anomaly` for each readable image."""
+
+    paths: list[str] = field(repr=False)
+    anomaly_scores: np.ndarray = field(repr=False)
+    alarms: np.ndarray = field(repr=False)
+    scores: dict[str, float]
+    """With the AUROC, if the images have labels."""
+    overlays: list[Path] = field(repr=False)
+    """If they were asked for."""
 
 
 @dataclass(frozen=True)

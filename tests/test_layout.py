@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 from conftest import ROOT
-from diptych.configs.tasks import TASKS
+from diptych.configs.tasks import ALL_TASKS
 from diptych.models.methods import METHODS
 
 # A module may import its own part, and any part of a higher number.
@@ -105,12 +105,12 @@ def test_the_engines_folders_import_only_those_below_them():
 
 
 def test_no_task_imports_another_and_nothing_compares_a_tasks_name():
-    tasks = {*TASKS, "pretraining"}
+    tasks = {*ALL_TASKS, "pretraining"}
     pairs = {
         (own[2], other[2]) for own, other in module_imports() if own[1:2] == other[1:2] == ("tasks",) and other[2:]
     }
     assert pairs and [(own, other) for own, other in pairs if own != other and {own, other} <= tasks] == []
-    names = "|".join([*TASKS, *TASKS.values()])
+    names = "|".join([*ALL_TASKS, *ALL_TASKS.values()])
     comparison = re.compile(rf"""(task|method|command)\S* (==|!=|in) [(\[{{]?"({names})\"""")
     assert comparison.search('if weights.task == "masks":')
     assert [path for path in SOURCES if comparison.search(path.read_text())] == []

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import UserFlags, fill
 from diptych.data.images import open_images
@@ -26,6 +27,8 @@ def outputs(asked: UserFlags) -> list[Output]:
 def run(asked: UserFlags) -> Any:
     weights = open_weights(asked["init_weight"])
     task = task_of(weights)
+    if asked.get("overlays") and not task.draws_overlays:
+        raise UserError(f"--overlays is for masks and heat maps, and {weights.origin} gives neither. Leave it out.")
     source = open_images(fill(DataSettings, {"target": task.target, **asked})).all
     found = task.predict(task.load_model(asked, weights, source), source, asked)
     eval_results.record("predict", asked, found.scores, {"images": len(found.paths), "out": asked.get("out")})

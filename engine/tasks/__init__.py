@@ -6,7 +6,7 @@ from pathlib import Path
 from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.settings import UserFlags
-from diptych.configs.tasks import TASK_OF_COMMAND, TASK_OF_TARGET, TASKS
+from diptych.configs.tasks import ALL_TASKS, TASK_OF_COMMAND, TASK_OF_TARGET
 from diptych.data.targets import target_kind
 from diptych.engine.evaluation.splits import data_settings
 from diptych.engine.report.history import RunHistory, read_history
@@ -49,7 +49,7 @@ def task_of(weights: Weights) -> ModelTask:
             f"There is no classifier in {weights.origin}. Make one with linear --out or finetune, or a segmenter with "
             "segment, and give that."
         )
-    if weights.task not in TASKS:
+    if weights.task not in ALL_TASKS:
         raise UserError(f"{weights.origin} is a model for '{weights.task}', which this Diptych lacks. Upgrade Diptych.")
     return _model_task(weights.task)
 
@@ -75,7 +75,7 @@ def _serves_targets(command: str) -> bool:
 
 def _model_task(name: str) -> ModelTask:
     task: ModelTask = importlib.import_module(f"diptych.engine.tasks.{name}.task").TASK()
-    task.name, task.command = name, TASKS[name]
+    task.name, task.command = name, ALL_TASKS[name]
     task.target = next((target for target, own in TASK_OF_TARGET.items() if own == name), None)
     return task
 

@@ -21,6 +21,9 @@ CALLS = {
     "finetune": [{"data_path": "DATA", "exp_dir": "OUT/run", **TRAINING, "snapshot_every": 1}],
     "knn": [{"data_path": "DATA", "init_weight": "W", "exp_dir": "OUT/scores"}],
     "linear": [{"data_path": "DATA", "init_weight": "W", "exp_dir": "OUT/scores", "out": "OUT/head.pth"}],
+    "anomaly": [
+        {"data_path": "DATA", "init_weight": "W", "good_class": "a", "false_alarms": 0.2, "out": "OUT/head.pth"}
+    ],
     "segment": [{"data_path": "MASKED", "exp_dir": "OUT/run", **TRAINING}],
     "select": [{"data_path": "DATA", "init_weight": "W", "count": 2, "out": "OUT/next.csv"}],
     "compare": [{"data_path": "DATA", "init_weight": "W", "out": "OUT/page.html"}],
@@ -77,7 +80,7 @@ def test_a_users_file_survives_in_the_place_of_each_output(command, flags, place
     before = start_anew()
     getattr(diptych, command)(**flags)
     written = [path for path in sorted(set(out.rglob("*")) - before) if path.is_file()]
-    if command == "linear":  # what was trained is never replaced unasked
+    if command in ("linear", "anomaly"):  # what was trained is never replaced unasked
         (out / "head.pth").unlink()
     getattr(diptych, command)(**flags)  # again, over its own output
     assert written and not [path for path in written if path.name.endswith(".partial")]

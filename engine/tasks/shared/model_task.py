@@ -25,6 +25,7 @@ from diptych.utils.console import quiet
 
 
 class ModelTask(Task):
+    draws_overlays = False  # whether its `predict` takes --overlays
     splits: ScoringSplit
     may_cross_validate = False
     target: str | None = None  # the --target that chooses it, if its command serves several tasks

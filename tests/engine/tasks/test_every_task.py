@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import diptych
-from conftest import assert_same_run, make_images, make_masked, make_measured, rows, run_main
-from diptych.configs.tasks import TASKS
+from conftest import ROOT, assert_same_run, make_images, make_masked, make_measured, rows, run_main
+from diptych.configs.tasks import FITTED_TASKS, TASKS
 from diptych.engine.evaluation.scores import describe
 
 FLAGS = ("--max_steps", 30, "--bs", 8, "--bn_group_size", 2, "--log_every", 1, "--precision", "fp64")
@@ -77,7 +77,9 @@ EXAMPLES = {
 
 
 def test_every_task_has_its_example():
+    """A task that is fitted without the loop has no run to test here, and so a file of its own."""
     assert EXAMPLES.keys() == TASKS.keys()
+    assert all((ROOT / f"tests/engine/tasks/test_{command}.py").exists() for command in FITTED_TASKS.values())
 
 
 @pytest.fixture(scope="module", params=TASKS)
