@@ -8,8 +8,9 @@ defect, against those that surely have one. Each split learns from whole groups 
 scores all images of the other groups. An image's features are computed once, and then go through the command's own
 fitting and scoring in every split. --bad puts that many defective images among the good ones.
 
-The peer squashes each image to 224 px, joins layer2 and layer3, pools them 3x3, and keeps a random 10,000 patches. A
-patch scores its distance to the nearest kept one, and an image the mean of its highest 1%.
+The peer squashes each image to 224 px, pools layer2 and layer3 3x3, joins them as unit vectors (which gains it several
+points), and keeps a random 20,000 patches. A patch scores its distance to the nearest kept one, and an image the mean
+of its highest 1%.
 """
 
 import argparse
@@ -40,7 +41,7 @@ from diptych.models.backbones.features import feature_maps
 from diptych.utils import hardware
 
 GOOD_IMAGES, FALSE_ALARMS = 200, 0.05
-PEER_PATCHES = 10_000
+PEER_PATCHES = 20_000
 Split = tuple[np.ndarray, np.ndarray]  # the images that are learned from, and those that are scored
 
 
@@ -80,7 +81,7 @@ def run_peer(source: Source, splits: list[Split], precision: str) -> list[np.nda
     for index in range(len(source)):
         with hardware.autocast(precision, torch.device("cpu")):
             _, maps = feature_maps(encoder.network, encoder.preprocess(np.array(source.read(index)))[None])
-        fine, coarse = (F.avg_pool2d(map_1chw.float(), 3, 1, 1) for map_1chw in maps[1:3])
+        fine, coarse = (F.normalize(F.avg_pool2d(map_1chw.float(), 3, 1, 1)) for map_1chw in maps[1:3])
         patches.append(torch.cat([fine, F.interpolate(coarse, fine.shape[2:], mode="bilinear")], 1)[0].flatten(1).T)
     for learned_n, scored_n in splits:
         good_nd = torch.cat([patches[index] for index in learned_n])
@@ -90,7 +91,7 @@ def run_peer(source: Source, splits: list[Split], precision: str) -> list[np.nda
         for patches_nd in (patches[index] - mean_d for index in scored_n):
             with hardware.autocast(precision, torch.device("cpu")):
                 closeness_nm = F.linear(patches_nd, kept_md, -halves_m)
-            distances_n = (patches_nd - kept_md[closeness_nm.float().numpy().argmax(1)]).norm(dim=1)
+            distances_n = (patches_nd - kept_md[closeness_nm.max(1).indices]).norm(dim=1)
             scores.append(float(distances_n.topk(math.ceil(len(distances_n) / 100)).values.mean()))
         found.append(np.array(scores))
     return found
@@ -107,7 +108,7 @@ def compare(path: str, args: argparse.Namespace) -> None:
         is_peer = name == "peer"
         found = run_peer(source, splits, args.precision) if is_peer else run_ours(source, splits, name, args.precision)
         aurocs = [100 * roc_auc_score(*pair) for pair in zip(truths, found)]
-        line = f"{Path(path).name}, {name}: AUROC {np.mean(aurocs):.1f} ({min(aurocs):.1f} to {max(aurocs):.1f})"
+        line = f"{Path(path).name}, {name}: AUROC {np.mean(aurocs):.1f} {np.round(aurocs, 1).tolist()}"
         for what, kind in () if is_peer else (("false alarms", False), ("caught", True)):
             shares = [100 * np.mean(scores_n[truth_n == kind] > 1) for truth_n, scores_n in zip(truths, found)]
             line += f", {what} {np.mean(shares):.1f}% ({min(shares):.1f} to {max(shares):.1f})"

@@ -1,5 +1,6 @@
 """Which images are good, which of them are learned from, and which are scored."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from diptych.data.images import open_images
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
 from diptych.data.sources.spelling import spelling_key
-from diptych.data.targets import labelled, open_eval_path
+from diptych.data.sources.values.table import CLASS
+from diptych.data.targets import labelled, open_eval_path, require_classes
 from diptych.engine.evaluation.splits import groups_of, with_groups
 
 log = logging.getLogger("diptych")
@@ -34,7 +36,9 @@ class GoodAndDefective:
 
 def read_good_images(data: DataSettings, named: Sequence[str]) -> GoodAndDefective:
     """`named` is --good_class. Without a held-out side, the defective images of --data_path are scored. Collective."""
+    data = dataclasses.replace(data, target=CLASS)
     splits, other = open_images(data), open_eval_path(data)
+    require_classes(splits.all, "anomaly")
     held_out = [other.val or other.train, None] if other else [splits.val, splits.test]
     val, test = (side and (labelled(side) or None) for side in held_out)
     classes = [_classes_in(side) for side in (splits.train, val, test)]
