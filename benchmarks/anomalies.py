@@ -17,6 +17,7 @@ import argparse
 import math
 import tempfile
 import time
+from collections.abc import Iterator
 from importlib.resources import files
 from pathlib import Path
 
@@ -65,19 +66,18 @@ def draw_split(groups_n: np.ndarray, is_defective_n: np.ndarray, bad: int, seed:
     return learned_n, np.flatnonzero(~np.isin(groups_n, groups_n[learned_n]))
 
 
-def run_ours(source: Source, splits: list[Split], weights: str, precision: str) -> list[np.ndarray]:
+def run_ours(source: Source, splits: list[Split], weights: str, precision: str) -> Iterator[np.ndarray]:
     flags = UserFlags({"precision": precision})
     model, _, window = load_backbone(flags, read_weights(weights), source.subset(splits[0][0]))
-    read, found = PatchReader(model, source, window, kept_bytes=math.inf), []
+    read = PatchReader(model, source, window, kept_bytes=math.inf)
     for learned_n, scored_n in splits:
         memory = fit(read, learned_n, source.groups[learned_n], FALSE_ALARMS, seed=0).memory
-        found.append(np.array([read.score(index, memory) for index in scored_n.tolist()]))
-    return found
+        yield np.array([read.score(index, memory) for index in scored_n.tolist()])
 
 
 @torch.inference_mode()
-def run_peer(source: Source, splits: list[Split], precision: str) -> list[np.ndarray]:
-    encoder, patches, found = diptych.load_encoder(RESNET, input_size=224, resize="squash"), [], []
+def run_peer(source: Source, splits: list[Split], precision: str) -> Iterator[np.ndarray]:
+    encoder, patches = diptych.load_encoder(RESNET, input_size=224, resize="squash"), []
     for index in range(len(source)):
         with hardware.autocast(precision, torch.device("cpu")):
             _, maps = feature_maps(encoder.network, encoder.preprocess(np.array(source.read(index)))[None])
@@ -93,8 +93,7 @@ def run_peer(source: Source, splits: list[Split], precision: str) -> list[np.nda
                 closeness_nm = F.linear(patches_nd, kept_md, -halves_m)
             distances_n = (patches_nd - kept_md[closeness_nm.max(1).indices]).norm(dim=1)
             scores.append(float(distances_n.topk(math.ceil(len(distances_n) / 100)).values.mean()))
-        found.append(np.array(scores))
-    return found
+        yield np.array(scores)
 
 
 def compare(path: str, args: argparse.Namespace) -> None:
@@ -107,12 +106,17 @@ def compare(path: str, args: argparse.Namespace) -> None:
         started = time.process_time()
         is_peer = name == "peer"
         found = run_peer(source, splits, args.precision) if is_peer else run_ours(source, splits, name, args.precision)
-        aurocs = [100 * roc_auc_score(*pair) for pair in zip(truths, found)]
-        line = f"{Path(path).name}, {name}: AUROC {np.mean(aurocs):.1f} {np.round(aurocs, 1).tolist()}"
-        for what, kind in () if is_peer else (("false alarms", False), ("caught", True)):
-            shares = [100 * np.mean(scores_n[truth_n == kind] > 1) for truth_n, scores_n in zip(truths, found)]
-            line += f", {what} {np.mean(shares):.1f}% ({min(shares):.1f} to {max(shares):.1f})"
-        print(f"{line}; {len(splits)} splits in {time.process_time() - started:.0f} s of CPU", flush=True)
+        rows = []
+        for truth_n, scores_n in zip(truths, found):
+            rows.append({"AUROC": roc_auc_score(truth_n, scores_n)})
+            if not is_peer:
+                rows[-1] |= {"false alarms": np.mean(scores_n[~truth_n] > 1), "caught": np.mean(scores_n[truth_n] > 1)}
+            figures = (f"{key} {rows[-1][key]:.1%} (mean {np.mean([row[key] for row in rows]):.1%})" for key in rows[0])
+            seconds = time.process_time() - started
+            print(
+                f"{Path(path).name}, {name}, split {len(rows)}: {', '.join(figures)}; {seconds:.0f} s of CPU",
+                flush=True,
+            )
 
 
 def main() -> None:
