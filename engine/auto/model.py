@@ -137,14 +137,14 @@ class ModelMaker:
 
     def _distil(self) -> tuple[Student, Weights]:
         searcher = self.searcher
-        seconds = searcher.clock.left - CLOSING_SECONDS - 2 * plan.FITTING_SECONDS
         if STUDENT in self.search.trainings:
             flags = self.search.trainings[STUDENT].flags
             student = Student(flags["model"], flags["input_size"])
         else:
-            student = self._choose_student(seconds)
+            student = self._choose_student(searcher.clock.left)
         images = self._labelled_count() + len(self.task.splits.pool or ())
-        seconds -= images / self._student_speed(student)
+        for_head = speed.MARGIN * images / self._student_speed(student) + 2 * plan.FITTING_SECONDS
+        seconds = searcher.clock.left - for_head - CLOSING_SECONDS
         searcher.train_student(STUDENT, self._student_flags(student), max(seconds, plan.LEAST_TRAINING_SECONDS))
         weights = searcher.weights_of(STUDENT, "trained")
         flags = searcher.trials.complete_weights(weights, student.size, "layers").settings

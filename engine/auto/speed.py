@@ -17,7 +17,7 @@ from diptych.utils.console import quiet
 
 TIMED_SECONDS = 1.5
 MOST_TIMED = 20_000  # images
-MARGIN = 1.15  # over --min_speed, since a machine's speed drifts
+MARGIN = 1.25  # over --min_speed, since a machine's speed drifts
 PRETRAINED = "timm:resnet18.a1_in1k"
 
 

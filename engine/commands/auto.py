@@ -128,7 +128,7 @@ def run(asked: UserFlags) -> BestEncoder:
         search.finished = True
         verdict = dist.on_master(lambda: write_search_report(path, search))
         searcher.save()
-    log.info(printable("\n".join([verdict.headline, *verdict.findings])))
+    log.info("\n".join(map(printable, [verdict.headline, *verdict.findings])))
     log.info(f"Finished in {search.seconds:.0f} s. {verdict.advice[-1]} See {path / page.FILE_NAME}")
     return summarise_search(path, search)
 
