@@ -61,12 +61,16 @@ def principal_components(features_nd: Tensor, count: int) -> Tensor:
     return nn.functional.pad((features_nd - features_nd.mean(0)) @ axes_kd.T, (0, count - len(axes_kd)))
 
 
-def principal_axes(features_nd: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Up to `count` main axes as rows, and their singular values. Axes along which nothing varies are left out."""
+def principal_axes(features_nd: Tensor, count: int, roughly: bool = False) -> tuple[Tensor, Tensor]:
+    """Up to `count` main axes as rows, and their singular values. Axes along which nothing varies are left out.
+
+    `roughly` takes a third of the time, and finds the weakest of them only approximately.
+    """
     from sklearn.decomposition import PCA  # here, because pretraining should not wait for its import
 
     with warnings.catch_warnings(action="ignore"):  # of a share of no variance at all
-        found = PCA(min(count, *features_nd.shape), random_state=0).fit(features_nd.numpy())
+        solver = PCA(min(count, *features_nd.shape), iterated_power=1 if roughly else "auto", random_state=0)
+        found = solver.fit(features_nd.numpy())
     used_k = found.singular_values_ > 1e-4 * found.singular_values_[0]
     return torch.from_numpy(found.components_[used_k]), torch.from_numpy(found.singular_values_[used_k])
 

@@ -35,7 +35,7 @@ class Pool:
         sample_md = features_nd[np.sort(np.random.default_rng(0).permutation(len(features_nd))[:AXES_IMAGES])]
         self.mean_d, scale_d = mean_and_scale(lambda: np.array_split(sample_md, 1 + len(sample_md) // BLOCK))
         sample_md = (sample_md - self.mean_d.astype(np.float32)) / scale_d.astype(np.float32)
-        axes_kd, strengths_k = principal_axes(torch.from_numpy(sample_md).float(), COMPONENTS)
+        axes_kd, strengths_k = principal_axes(torch.from_numpy(sample_md).float(), COMPONENTS, roughly=True)
         if not len(axes_kd):  # all images are alike
             axes_kd, strengths_k = torch.zeros(1, len(scale_d)), torch.ones(1)
         self.axes_kd = axes_kd.numpy() / scale_d

@@ -1,5 +1,6 @@
 """What every source of weights is read into."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,5 +70,9 @@ def check_version(path: Path, version: Any, newest: int) -> None:
 
 
 def skeleton_for(settings: dict[str, Any]) -> nn.Module:
+    """Only to look at, since it is shared."""
     options = {name: settings[name] for name in ("channels", "stem", "input_size") if settings.get(name)}
-    return skeleton(settings["model"], **options)
+    return _shared_skeleton(settings["model"], **options)
+
+
+_shared_skeleton = functools.lru_cache(maxsize=4)(skeleton)  # a ViT's takes half a second

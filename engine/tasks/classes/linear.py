@@ -127,14 +127,14 @@ def _completed(
 ) -> LinearClassifier:
     temperature = _temperature_with(val, train, fit) if val else fit.temperature
     logits_nc = fit.head.logits(val) if val else cross_validated_nc
-    features_nd = (val or train).features_nd
+    ranked = val or train
     return LinearClassifier(
         fit.head.state_dict(temperature),
         classes,
         _extras(train, val),
         fit.decay,
         len(train.rows),
-        effective_rank(torch.tensor(features_nd[:: 1 + len(features_nd) // RANK_IMAGES])),
+        effective_rank(torch.tensor(ranked.features_nd[ranked.rows[:: 1 + len(ranked.rows) // RANK_IMAGES]])),
         np.arange(len((val or train).rows)),
         None if logits_nc is None else logits_nc / temperature,
     )
