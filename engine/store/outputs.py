@@ -31,6 +31,7 @@ class Output:
     is_own: Callable[[Path], bool]  # whether what is there now was written by Diptych
     flag: str = "--out"  # the one that chose the place
     is_folder: bool = False
+    grows: bool = False  # a list that the command adds to, and which may therefore be among its --labels
 
     def may_be_replaced(self, path: Path) -> bool:
         try:
@@ -73,7 +74,7 @@ def _is_foreign(output: Output, asked: UserFlags) -> bool:
     writable_folder(path if output.is_folder and path.is_dir() else path.parent)
     if not os.path.lexists(path):
         return False
-    if os.path.realpath(path) in map(os.path.realpath, _named_inputs(asked)):
+    if os.path.realpath(path) in map(os.path.realpath, _named_inputs(asked, with_labels=not output.grows)):
         raise _is_an_input(output)
     if output.flag == "--out" and belongs_to_run(path):
         raise UserError(f"--out {path} would overwrite a run's file. Choose another.")
@@ -84,8 +85,8 @@ def _is_foreign(output: Output, asked: UserFlags) -> bool:
     return not output.may_be_replaced(path)
 
 
-def _named_inputs(asked: UserFlags) -> list[str | Path]:
-    inputs: list[str | Path] = [*asked.get("data_path", ()), *asked.get("labels", ())]
+def _named_inputs(asked: UserFlags, with_labels: bool) -> list[str | Path]:
+    inputs: list[str | Path] = [*asked.get("data_path", ()), *(asked.get("labels", ()) if with_labels else ())]
     inputs += filter(None, [asked.get("eval_path"), asked.config_file])
     compared = [parse_contender(name).weights for name in asked.several_weights]
     for weights in filter(None, [asked.get("init_weight"), *compared]):
