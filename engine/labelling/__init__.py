@@ -1,1 +1,1 @@
-"""What `select` does: choosing the images, and writing them down."""
+"""What `select` and `label` do: choosing images, keeping the list of their labels, and the page on which to label."""
