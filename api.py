@@ -23,6 +23,7 @@ from diptych.engine.results import (
     DataCheck,
     Embeddings,
     Export,
+    Labelling,
     PackedCopy,
     PredictedAlarms,
     PredictedLabels,
@@ -93,13 +94,23 @@ def segment(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any)
 
 @_lists_its_flags
 def select(
-    *, data_path: Images, init_weight: PathLike, count: int, out: PathLike | None = None, **flags: Any
+    *, data_path: Images, init_weight: PathLike, count: int | None = None, out: PathLike | None = None, **flags: Any
 ) -> Selection:
     """Choose the images to label next. With `out`, a list to fill in and a contact sheet are written.
 
-    Images that are labelled already, in `data_path` or in `eval_path`, count as chosen.
+    Images that are labelled already, in `labels`, `data_path` or `eval_path`, count as chosen. If `out` is among the
+    `labels`, that list grows. With `doubtful`, the labels that are likeliest to be wrong are listed instead.
     """
     return _call("select", data_path=data_path, init_weight=init_weight, count=count, out=out, **flags)
+
+
+@_lists_its_flags
+def label(*, data_path: Images, init_weight: PathLike, out: PathLike, **flags: Any) -> Labelling:
+    """Serve a page on which to label images into the list `out`, and print its address.
+
+    It returns when the page's Finish button is pressed, or on Ctrl-C. The same call again goes on with that list.
+    """
+    return _call("label", data_path=data_path, init_weight=init_weight, out=out, **flags)
 
 
 @_lists_its_flags

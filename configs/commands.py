@@ -72,10 +72,16 @@ COMMANDS = {
     **{name: _task_command(name) for name in TASK_OF_COMMAND},
     "select": Command(
         "diptych.engine.commands.select",
-        "Choose the images to label next.",
-        needs=("data_path", "init_weight", "count"),
-        flags=(*_FROZEN, "eval_path", "count", "out"),
+        "Choose the images to label next, or list the labels that are likeliest to be wrong.",
+        needs=("data_path", "init_weight"),
+        flags=(*_FROZEN, "labels", "eval_path", "count", "doubtful", "out"),
         shell_needs=("out",),
+    ),
+    "label": Command(
+        "diptych.engine.commands.label",
+        "Serve a page on which to label images, while a model learns and chooses what comes next.",
+        needs=("data_path", "init_weight", "out"),
+        flags=(*(name for name in _FROZEN if name != "label_pattern"), "out", "port", "proxy_host"),
     ),
     "knn": Command(
         "diptych.engine.commands.knn",

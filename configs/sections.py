@@ -198,6 +198,7 @@ class OutputSettings:
     good_class: tuple[str, ...] = flag((), "the classes without defects, if none has a name like good or ok")
     doubtful: bool = flag(False, "list the labels that are likeliest to be wrong, instead of new images", free=True)
     port: int | None = flag(None, "the port of the labelling page; a free one if unset", least=1, most=65535, free=True)
+    proxy_host: str | None = flag(None, "the host name of a proxy that leads to the labelling page", free=True)
     min_speed: float | None = flag(None, "the images a second that the model must read on this machine", above=0)
     dump: bool = flag(False, "save each image as decoded", free=True)
     pack_size: int | None = flag(None, "shrink images to this short side", least=4, free=True)

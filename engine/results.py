@@ -288,7 +288,7 @@ class PredictedAlarms:
 
 @dataclass(frozen=True)
 class Selection:
-    """The images to label next. The first stand for the most others."""
+    """The images to label next, or with `doubtful` those whose labels are likeliest to be wrong, in that order."""
 
     paths: list[str]
     """Relative to `data_path`."""
@@ -296,6 +296,22 @@ class Selection:
     """The list to fill in, if `out` was given."""
     sheet: Path | None
     """The page that shows them."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """Of a classifier on the labels so far: `top1`, `top1_low`, `top1_high`. Empty if no honest score exists."""
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A list of labels, as it was when its page was closed."""
+
+    path: Path
+    """The list, which any command takes as `labels`."""
+    counts: dict[str, int]
+    """The number of images in each class."""
+    scores: dict[str, float]
+    """Those that the page showed: `top1`, `top1_low`, `top1_high`. Empty if no honest score exists."""
+    model: Path | None
+    """The classifier, if the page saved one."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def test_the_tutorial_leads_from_a_folder_to_an_onnx_file(teacher, tmp_path, mon
         assert main(words) == 0
         if words[0] == "select":
             unfilled = (tmp_path / "to_label.csv").read_text()
-            (tmp_path / "to_label.csv").write_text(re.sub(r"(images/(.).*,)", r"\1\2", unfilled))
+            (tmp_path / "to_label.csv").write_text(re.sub(r"(images/(.).*?,)", r"\1\2", unfilled))
 
     with open("labels.csv") as file:
         labels = {row["path"]: row["label"] for row in csv.DictReader(file)}

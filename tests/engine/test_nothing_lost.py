@@ -56,7 +56,7 @@ def test_labels_that_are_saved_while_select_runs_are_kept(images, teacher, tmp_p
     monkeypatch.setenv("GATE", str(tmp_path))
     running = start_main(*select, "--seed", 1, before=pause_before_each_rename)
     wait_until(lambda: list(tmp_path.glob("waiting-*")))
-    out.write_text(typed := out.read_text().replace(",\n", ",cat\n"))
+    out.write_text(typed := out.read_text().replace(",,", ",cat,"))
     (tmp_path / "go").touch()
     result = running.wait()
     assert result.code != 0 and "next-2.csv" in result.output and "Traceback" not in result.output

@@ -59,7 +59,7 @@ def places(tmp_path_factory):
 
 
 def test_every_command_has_its_calls():
-    assert CALLS.keys() == COMMANDS.keys()
+    assert CALLS.keys() == COMMANDS.keys() - {"label"}  # which serves until it is stopped, and replaces nothing
 
 
 @pytest.mark.parametrize(("command", "flags"), [(command, flags) for command in CALLS for flags in CALLS[command]])
