@@ -1,6 +1,6 @@
 """Coffee leaves: four diseases as several labels, and their severity as a number, beside scikit-learn.
 
-    python benchmarks/coffee.py DATA OUT [--finetune] [--weights W] [--input_size S] [--splits N]
+    python benchmarks/coffee.py DATA OUT [--finetune] [--ep N] [--weights W] [--input_size S] [--splits N]
 
 DATA has the dataset.csv and the leaf/ of Esgario, Krohling and Ventura (esgario/lara2018). Each split draws 60% of the
 leaves to learn from, 15% as val and 25% as test. scikit-learn gets the features that `linear` reads, and all figures
@@ -93,7 +93,9 @@ def compare(options: argparse.Namespace) -> None:
             for target, columns in TARGETS.items():
                 models[target] = options.out / f"{command}_{target}{seed}{'.pth' * (command == 'linear')}"
                 place = (
-                    {"out": models[target], "overwrite": True} if command == "linear" else {"exp_dir": models[target]}
+                    {"out": models[target], "overwrite": True}
+                    if command == "linear"
+                    else {"exp_dir": models[target], "ep": options.ep}
                 )
                 flags = {"label_column": columns, "target": target, "dataloader_workers": 0}
                 getattr(diptych, command)(data_path=whole, **encoder, **flags, **place)
@@ -112,6 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--finetune", action="store_true")
+    parser.add_argument("--ep", type=float, help="the epochs of finetune, if not its default")
     parser.add_argument("--weights", default="timm:resnet18.a1_in1k")
     parser.add_argument("--input_size", default="96x192")
     parser.add_argument("--splits", type=int, default=3)
