@@ -131,15 +131,15 @@ class ListFile:
 
     def _replace_file(self) -> None:
         """If this fails, `labels` goes back to what the file said."""
-        expected, content = self._on_disk, self.labels.content()
         try:
+            content = self.labels.content()
             with atomic_write(self._target) as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())  # the slow part, so that next to no time passes between the look and the rename
                 with contextlib.suppress(OSError):
                     shutil.copymode(self._target, file.name)
-                if self._read() != expected:
+                if self._read() != self._on_disk:
                     raise _SavedMeanwhile
         except BaseException:
             self.labels, self._on_disk = LabelList(self.path, self._last_whole, self.options), None
