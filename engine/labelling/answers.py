@@ -84,7 +84,7 @@ class PageAnswers:
                 self.session.rename(_field(body, "old", str), _field(body, "new", str), _field(body, "merge", bool))
             ),
             "save": lambda: {"path": str(self.saver.save(self.learning.labels()))},
-            "finish": lambda: {"finished": self.finished.set() is None},
+            "finish": self._finish,
         }
         if name not in actions:
             raise BadRequest("There is no such action.")
@@ -110,6 +110,10 @@ class PageAnswers:
             return file.getvalue(), "image/png"
         image.save(file, "JPEG", quality=92, subsampling=0)
         return file.getvalue(), "image/jpeg"
+
+    def _finish(self) -> dict[str, Any]:
+        self.finished.set()
+        return {}
 
     def _require_started(self) -> None:
         if self._starting:

@@ -203,7 +203,8 @@ class Pool:
         groups_n = np.full(count, NO_GROUP, np.int64) if offered.groups is None else offered.groups.copy()
         for source in listed:
             files = source.files()
-            rows = np.array([-1 if (row := file and self.row_of(file)) is None else row for file in files], np.int64)
+            found = (self.row_of(file) if file else None for file in files)
+            rows = np.array([-1 if row is None else row for row in found], np.int64)
             is_new = rows < 0
             if source.groups is not None:  # a list may name the patients that a folder does not
                 known = rows[~is_new]

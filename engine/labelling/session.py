@@ -116,11 +116,12 @@ class Session:
             self._drop_if_empty(old if name != old else None)
             return Outcome(action, name, [])
 
-    def remove_class(self, name: str) -> None:
+    def remove_class(self, name: str) -> str:
         with self.lock:
             if self.file.labels.counts[name]:
                 raise UserError(f"'{name}' has images. Merge it into another class instead.")
             self._drop_if_empty(name)
+            return name
 
     def _class_name(self, typed: str) -> str:
         name = typed if typed in self.classes else self.file.labels.class_name(typed, self.classes)
