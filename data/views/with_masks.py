@@ -36,7 +36,7 @@ class MaskViewMaker(ViewMaker):
         boxes = vp.crop_candidates(uniform_bvn[:, 0], area, size)
         views, masks = [], []
         for image, box, params_p, place in zip(images, boxes, params_bp, uniform_bvn[:, 1]):
-            image = image[tuple(map(_window_slice, image.shape, self.window, place))]
+            image = image[tuple(map(window_slice, image.shape, self.window, place))]
             image = image[vp.squashed_box(box, image.shape, size)]
             switches, matrix_34 = params_p[: vp.MATRIX].tolist(), params_p[vp.MATRIX :].reshape(3, 4)
             views.append(finish(squash(np.ascontiguousarray(image[..., :-1]), size), switches, matrix_34))
@@ -46,7 +46,7 @@ class MaskViewMaker(ViewMaker):
         return [stack_views(views, size), np.stack(masks)]
 
 
-def _window_slice(side: int, window: int, place: float) -> slice:
+def window_slice(side: int, window: int, place: float) -> slice:
     length = span(side, window)
     start = min(max(round(place * side - length / 2), 0), side - length)  # so that the borders get their share
     return slice(start, start + length)
