@@ -1,13 +1,14 @@
 """`segment` against segmentation_models_pytorch's U-Net, from the same ImageNet ResNet-18 and in the same time.
 
     pip install segmentation_models_pytorch
-    python benchmarks/segmentation.py OUT POLYPS CAMVID [--minutes 2] [--only segment unet pretrained]
+    python benchmarks/segmentation.py OUT POLYPS CAMVID [--minutes 2] [--only segment pool unet pretrained]
 
 A set has train/ and val/, each with images/ and masks/. Both train on the same masks, and are scored by the same code
 on val/, at the masks' size. `segment` has its whole command timed, with reading the files and scoring. The U-Net gets
 that time for training alone. It has the same input size, batch, precision, memory layout, crops, flips and colours,
 with cross-entropy plus Dice, AdamW at 0.001, a warm-up and a cosine. `pretrained` first continues the ResNet for as
-long again on the images of train/. Run it on an idle machine. Results are kept in OUT, and only missing ones are run.
+long again on the images of train/. `pool` is `segment --labels` with the same few masks and the same time, and the
+other images of train/ unlabelled. Run it on an idle machine. Results are kept in OUT, and only missing ones are run.
 """
 
 import argparse
@@ -36,7 +37,7 @@ from diptych.engine.training import build
 from diptych.utils import hardware
 
 FEW = 20
-CONTENDERS = ("segment", "unet", "pretrained")
+CONTENDERS = ("segment", "pool", "unet", "pretrained")
 CONTINUING = "--config continue_fast --train_blocks 3 --input_size 128 --small_size 64"
 
 
@@ -50,11 +51,12 @@ def miou(data: Path, predicted: dict[str, np.ndarray], values: list[int]) -> flo
     return 100 * float(np.mean(counts_cc.diagonal() / (counts_cc.sum(0) + counts_cc.sum(1) - counts_cc.diagonal())))
 
 
-def run_segment(data: Path, folder: Path, weights: str | Path, masks: int | None, minutes: float) -> dict[str, float]:
+def run_segment(
+    data: Path, folder: Path, weights: str | Path, masks: int | None, minutes: float, pool: bool = False
+) -> dict[str, float]:
     started = time.monotonic()
-    run = diptych.segment(
-        exp_dir=folder, data_path=data, init_weight=weights, labels_per_class=masks, budget_minutes=minutes
-    )
+    images = {"data_path": data / "train/images", "labels": data} if pool else {"data_path": data}
+    run = diptych.segment(exp_dir=folder, init_weight=weights, labels_per_class=masks, budget_minutes=minutes, **images)
     seconds = time.monotonic() - started
     found = diptych.predict(data_path=data / "val/images", init_weight=folder / "last.pth", out=folder / "masks")
     predicted = {Path(path).stem: np.array(Image.open(mask)) for path, mask in zip(found.paths, found.masks)}
@@ -104,6 +106,8 @@ def run_contender(contender: str, data: Path, folder: Path, masks: int | None, m
     ours = folder / f"segment_{masks or 'all'}"
     if contender == "segment":
         return run_segment(data, ours, RESNET, masks, minutes)
+    if contender == "pool":
+        return run_segment(data, folder / f"pool_{masks}", RESNET, masks, minutes, pool=True)
     if contender == "unet":
         with hardware.configured():
             return run_unet(data, ours, max(60 * minutes, json.loads(ours.with_suffix(".json").read_text())["seconds"]))
@@ -123,7 +127,7 @@ def main() -> None:
     for data in args.sets:
         folder = args.out.resolve() / data.name
         for masks in args.masks:
-            for contender in args.only:
+            for contender in (name for name in args.only if masks or name != "pool"):
                 if not (path := folder / f"{contender}_{masks or 'all'}.json").exists():
                     path.write_text(
                         json.dumps(run_contender(contender, data.resolve(), folder, masks or None, args.minutes))

@@ -1,16 +1,15 @@
-"""A saved segmenter's head, its answers, and the folder of masks that `predict` writes."""
+"""A saved segmenter's head, its answers, and the folder of masks and areas that `predict` writes."""
 
 import dataclasses
 import functools
+import itertools
 import logging
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 from torch import nn
 
 from diptych import dist
@@ -18,7 +17,9 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import Size
 from diptych.configs.settings import UserFlags
 from diptych.data.masks.legend import Legend
-from diptych.data.outputs import copy_path, refuse_data_folder
+from diptych.data.masks.pictures import class_colours, tint
+from diptych.data.masks.survey import count_pixels
+from diptych.data.pixels import to_preview
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.scores import describe, prefixed
@@ -32,12 +33,13 @@ from diptych.engine.store.outputs import Output, check_outputs
 from diptych.engine.store.weights import Weights
 from diptych.engine.tasks.masks.network import Decoder, MaskNetwork
 from diptych.engine.tasks.masks.scoring import MaskScores
-from diptych.utils.files import atomic_write, watch, write_error
+from diptych.engine.tasks.shared.pictures import overlays_folder, plan_pictures, write_picture
+from diptych.utils import spreadsheet
+from diptych.utils.files import atomic_write
 
 log = logging.getLogger("diptych")
 
-MARK = "Diptych mask"  # the key of a text in each file, whose value is the format's version and the pixels' checksum
-FORMAT_VERSION = 1
+AREAS = "areas.csv"
 CLASS_LIST = "classes.csv"  # with which the masks keep their names when they are read as data
 
 
@@ -79,39 +81,45 @@ def write_masks(model: Model, source: Source, asked: UserFlags) -> PredictedMask
     for name in ("probabilities", "distance"):
         if asked.get(name):
             raise UserError(f"--{name} is for classifiers, and {asked['init_weight']} is a segmenter. Leave it out.")
-    out = Path(asked["out"])
-    dist.on_master(lambda: refuse_data_folder(out, asked["data_path"]))
-    targets = [copy_path(out, source.name(index)) for index in range(len(source))]
-    head = model.head
+    out, head = Path(asked["out"]), model.head
     assert isinstance(head, MaskHead)
+    targets = plan_pictures(out, source, asked)
+    overlays = plan_pictures(overlays_folder(out), source, asked) if asked.get("overlays") else []
     class_list = head.legend.to_class_list().encode()
     named = [Output(out / CLASS_LIST, lambda path: path.read_bytes() == class_list)] * bool(head.legend.class_names)
-    check_outputs([Output(path, _is_own) for path in dist.on_master(lambda: _existing(out, targets))] + named, asked)
-    for path in targets:
-        watch(path, _is_own)
+    check_outputs([*named, Output(out / AREAS, spreadsheet.is_sealed)], asked)
 
     scores = MaskScores(head.legend, source)
-    written: list[int] = []
+    own_areas: dict[int, np.ndarray] = {}
 
     def save(finished: list[ClassMap]) -> None:
         for class_map in finished:
+            index, classes_hw = class_map.index, class_map.classes_hw
             if not class_map.is_finite:
-                raise not_finite(source.name(class_map.index))
-            _write(head.legend, class_map, targets[class_map.index])
+                raise not_finite(source.name(index))
+            write_picture(head.legend.to_image(classes_hw), targets[index])
+            if overlays:
+                image_hw3 = to_preview(model.predictor.pixel_format.convert(source.read(index)))
+                write_picture(Image.fromarray(tint(image_hw3, classes_hw, class_colours(head.legend))), overlays[index])
             scores.add(class_map)
-            written.append(class_map.index)
+            own_areas[index] = count_pixels(classes_hw)[: len(head.classes)]
 
     for finished in head.maps(model, source):
         dist.together(functools.partial(save, finished))
-    indices = sorted(index for part in dist.gather_object(written) for index in part)
-    if not indices:
+    areas = {index: area_c for part in dist.gather_object(own_areas) for index, area_c in part.items()}
+    if not (indices := sorted(areas)):
         raise none_readable(source)
+    paths, areas_nc = [source.name(index) for index in indices], np.stack([areas[index] for index in indices])
     if named:
         dist.on_master(lambda: _write_class_list(out / CLASS_LIST, class_list))
+    dist.on_master(lambda: _write_areas(out / AREAS, paths, areas_nc, head.classes))
     model.predictor.samples = len(indices)
     metrics = model.predictor.finish("predict", _score_known(scores, source, asked))
-    log.info(f"Wrote {len(indices):,} masks into {out}")
-    return PredictedMasks(out, [source.name(i) for i in indices], [targets[i] for i in indices], metrics)
+    log.info(f"Wrote {len(indices):,} masks into {out}, with each class's area in {AREAS}")
+    if overlays:
+        log.info(f"Wrote the overlays into {overlays_folder(out)}")
+    masks, overlays = ([files[index] for index in indices if files] for files in (targets, overlays))
+    return PredictedMasks(out, paths, masks, metrics, head.classes, areas_nc, overlays)
 
 
 def _score_known(scores: MaskScores, source: Source, asked: UserFlags) -> dict[str, float]:
@@ -129,34 +137,15 @@ def _score_known(scores: MaskScores, source: Source, asked: UserFlags) -> dict[s
     return found
 
 
-def _existing(out: Path, targets: list[Path]) -> list[Path]:
-    if out.exists() and not out.is_dir():
-        raise UserError(f"{out} is a file, and a segmenter writes a folder of masks. Choose another --out.")
-    return [path for path in targets if path.exists()] or targets[:1]  # one is enough to see if the place is writable
-
-
-def _write(legend: Legend, class_map: ClassMap, path: Path) -> None:
-    image = legend.to_image(class_map.classes_hw)
-    notes = PngInfo()
-    notes.add_text(MARK, _signature(image))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise write_error(path, error) from None
-    with atomic_write(path) as file:
-        image.save(file, "PNG", pnginfo=notes)
-
-
 def _write_class_list(path: Path, content: bytes) -> None:
     with atomic_write(path) as file:
         file.write(content)
 
 
-def _is_own(path: Path) -> bool:
-    """A mask that someone has corrected is that person's work."""
-    with Image.open(path) as image:
-        return image.info.get(MARK) == _signature(image)
-
-
-def _signature(image: Image.Image) -> str:
-    return f"{FORMAT_VERSION} {zlib.crc32(image.tobytes())}"
+def _write_areas(path: Path, names: list[str], areas_nc: np.ndarray, classes: list[str]) -> None:
+    header = ["path", *(f"{unit}_{name}" for unit in ("pixels", "share") for name in classes)]
+    rows = (
+        [spreadsheet.path_cell(name), *map(str, area_c), *(f"{share:.6f}" for share in area_c / area_c.sum())]
+        for name, area_c in zip(names, areas_nc)
+    )
+    spreadsheet.write_csv(path, spreadsheet.sealed(itertools.chain([header], rows)))

@@ -16,7 +16,7 @@ opt: adamw
 
 title: Segmentation
 summary: Train a class for each pixel on images with masks, or resume.
-also_takes: [ema]
+also_takes: [ema, labels]
 flags:
   void: {type: str, help: "the value, R,G,B or class name of mask pixels that belong to no class, or none"}
   mask_values:

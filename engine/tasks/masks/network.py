@@ -9,13 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
+from diptych.data.masks.legend import VOID
+from diptych.engine.tasks.masks.mixing import UNLABELLED
 from diptych.models.backbones.description import Description
 from diptych.models.backbones.features import feature_maps, map_widths
 from diptych.models.methods.base import Encodings, Inputs, Metrics, SizeRule
 from diptych.models.supervised import Supervised
+from diptych.utils.modes import evaluating
 
 WIDTH = 64
 DETAIL_WIDTH = 16
+SURE = 0.8
 
 
 @dataclass(frozen=True)
@@ -92,14 +96,29 @@ class Segmenter(Supervised):
             (torch.arange(0, side, 2, device=labels.device) + int(rng.integers(2))).clamp(max=side - 1)
             for side in labels.shape[1:]
         )
-        return Inputs([views[0], labels[:, rows][:, :, columns]])
+        return Inputs([views[0], labels[:, rows][:, :, columns], *views[1:]])
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
-        return {"logits": self.head(tensors[0], *feature_maps(self.encoder, tensors[0]))}
+        images_bchw, _, *unlabelled = tensors
+        encodings = {}
+        if unlabelled:
+            teacher = self.export_modules()
+            with torch.no_grad(), evaluating(teacher):
+                encodings["teacher"] = teacher["head"](unlabelled[0], *feature_maps(teacher["encoder"], unlabelled[0]))
+        return encodings | {"logits": self.head(images_bchw, *feature_maps(self.encoder, images_bchw))}
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
-        cross_entropy, dice = mask_losses(encodings["logits"], inputs.tensors[1])
+        masks_bhw = inputs.tensors[1]
+        if "teacher" in encodings:
+            masks_bhw = with_answers(masks_bhw, encodings["teacher"])
+        cross_entropy, dice = mask_losses(encodings["logits"], masks_bhw)
         return cross_entropy + dice, {"cross_entropy": cross_entropy.detach(), "dice_loss": dice.detach()}
+
+
+def with_answers(masks_bhw: Tensor, teacher_bchw: Tensor) -> Tensor:
+    """The UNLABELLED pixels get the teacher's class where it is sure, and are void elsewhere."""
+    confidences_bhw, classes_bhw = teacher_bchw.contiguous().softmax(1).max(1)
+    return torch.where(masks_bhw == UNLABELLED, torch.where(confidences_bhw >= SURE, classes_bhw, VOID), masks_bhw)
 
 
 def mask_losses(logits_bchw: Tensor, masks_bhw: Tensor) -> tuple[Tensor, Tensor]:

@@ -23,13 +23,16 @@ from diptych.engine.evaluation.scores import Metrics
 from diptych.engine.evaluation.splits import groups_of
 from diptych.engine.inference.model import Model
 from diptych.engine.resolve.draft import Draft
+from diptych.engine.resolve.inputs import pixel_format
 from diptych.engine.results import PredictedMasks
 from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.engine.store.weights import Weights
 from diptych.engine.tasks.masks import answers, report, rules
+from diptych.engine.tasks.masks.mixing import MixedViewMaker
 from diptych.engine.tasks.masks.network import Segmenter
 from diptych.engine.tasks.masks.scoring import MaskScores
 from diptych.engine.tasks.shared.model_task import ModelMonitor, ModelTask
+from diptych.engine.tasks.shared.pool import Partners
 from diptych.engine.training.task import RunStart
 from diptych.models.methods.base import Method
 
@@ -39,6 +42,7 @@ SHOWN_SIDE = 256
 
 class Segmentation(ModelTask):
     model_class = Segmenter
+    draws_overlays = True
     report = report.REPORT
     legend: Legend
     window: Size  # the part of an image that one input shows, in the image's pixels
@@ -58,7 +62,11 @@ class Segmentation(ModelTask):
         self.legend, self.window = answers.from_extras(checkpoint.extras)
 
     def view_maker(self, settings: Settings) -> ViewMaker:
-        return MaskViewMaker(settings.views, settings.inputs.input_size, self.legend, self.window)
+        views, size = settings.views, settings.inputs.input_size
+        if self.splits.pool is None:
+            return MaskViewMaker(views, size, self.legend, self.window)
+        partners = Partners(self.splits.pool, pixel_format(settings.inputs))
+        return MixedViewMaker(views, size, self.legend, self.window, partners)
 
     def build_model(self, encoder: nn.Module, settings: Settings) -> Method:
         return Segmenter(encoder, fill(Segmenter.settings_class, settings.values()), self.legend.names)

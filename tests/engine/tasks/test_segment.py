@@ -1,5 +1,8 @@
 """`segment`: reading masks, learning, scoring, predicting and exporting."""
 
+import csv
+import re
+import shlex
 import shutil
 
 import numpy as np
@@ -10,12 +13,16 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import diptych
-from conftest import TINY_VIT, assert_same_run, draw_boxes, make_images, make_masked, refused, run_main
+from conftest import ROOT, TINY_VIT, assert_same_run, draw_boxes, make_images, make_masked, refused, resolved, run_main
 from diptych import UserError
+from diptych.__main__ import main
 from diptych.data.masks.survey import survey_masks
+from diptych.data.pixels import PixelFormat
 from diptych.data.sources.opening import open_data
 from diptych.engine.inference.tiles import tile_side
-from diptych.engine.tasks.masks.network import mask_losses
+from diptych.engine.tasks.masks.mixing import UNLABELLED, MixedViewMaker
+from diptych.engine.tasks.masks.network import mask_losses, with_answers
+from diptych.engine.tasks.shared.pool import Partners
 
 COLOURS = np.array([(0, 0, 0), (0, 128, 0), (128, 0, 0)], np.uint8)
 
@@ -115,6 +122,11 @@ def test_it_learns_and_its_score_is_that_of_the_masks_that_predict_writes(traine
     assert [found.scores[f"predict_iou_{name}"] for name in (0, 5, 9)] == pytest.approx(ious)
     assert found.scores["predict_miou"] == pytest.approx(ious.mean())
 
+    row = next(csv.DictReader((tmp_path / "masks/areas.csv").read_text().splitlines()))
+    areas = [np.count_nonzero(predicted[0] == value) for value in (0, 5, 9)]
+    assert row["path"] == "000.png" and [int(row[f"pixels_{n}"]) for n in (0, 5, 9)] == areas == found.areas[0].tolist()
+    assert float(row["share_5"]) == pytest.approx(areas[1] / (24 * 32), abs=1e-6)
+
     corrected = Image.open(found.masks[0])
     corrected.putpixel((0, 0), 77)
     corrected.save(found.masks[0])
@@ -200,3 +212,52 @@ def test_predicted_masks_keep_their_names_and_a_finished_run_notices_edited_mask
         Image.open(path).transpose(Image.FLIP_LEFT_RIGHT).save(path)
     with pytest.raises(diptych.UserError, match="some masks were edited"):
         diptych.segment(**flags)
+
+
+def test_a_mixed_view_shows_each_image_where_its_mask_says(tmp_path):
+    source = open_data([str(make_masked(tmp_path / "masked", 4))]).all
+    legend, window = survey_masks([source], None)
+    partners = Partners(open_data([str(make_images(tmp_path / "pool", 3, size=70))]).all, PixelFormat(3, None))
+    maker = MixedViewMaker(
+        resolved(views="crop", jitter_p=0, grey_p=0, blur_p=0).views, (16, 20), legend, window, partners
+    )
+    images, indices = [np.dstack([source.read(i), legend.read(source, i, window)]) for i in range(4)], np.arange(4)
+    mixed, partner, masks = maker(images, indices, 0, 0)
+    own, own_masks = super(MixedViewMaker, maker).__call__(images, indices, 0, 0)
+    is_partner = masks == UNLABELLED
+    assert all(0.2 < one.mean() < 0.8 for one in is_partner) and (masks == own_masks)[~is_partner].all()
+    np.testing.assert_array_equal(mixed, np.where(is_partner[..., None], partner, own))
+    assert (maker(images, indices, 0, 1)[1] != partner).any()
+
+
+def test_the_teacher_fills_only_the_unlabelled_pixels_of_which_it_is_sure():
+    teacher = torch.tensor([[0.0, 0.0, 0.0, 0.0], [9.0, 9.0, 9.0, 0.1]])[None, :, None]
+    assert with_answers(torch.tensor([[[0, 255, UNLABELLED, UNLABELLED]]]), teacher).tolist() == [[[0, 255, 1, 255]]]
+
+
+def test_with_a_pool_it_resumes_on_other_ranks_and_never_sees_what_is_scored(tmp_path):
+    pool, masked = make_masked(tmp_path / "pool", 7, seed=1) / "images", make_masked(tmp_path / "masked", 8)
+    shutil.copy(make_masked(tmp_path / "val", 3, seed=2) / "images/000.png", pool / "scored.png")
+    (pool / "broken.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(50))
+    flags = ("segment", "--data_path", pool, "--labels", masked, "--eval_path", tmp_path / "val", "--model", "mini4")
+    flags += ("--max_steps", 12, "--bn_group_size", 2, "--precision", "fp64", "--log_every", 1)
+    assert "1 more show what is scored" in run_main(*flags, "--exp_dir", tmp_path / "whole").output
+    run_main(*flags, "--exp_dir", tmp_path / "cut", "--stop_after_steps", 5, ranks=2)
+    run_main("segment", "--exp_dir", tmp_path / "cut", "--accum_steps", 2, "--dataloader_workers", 1)
+    assert_same_run(tmp_path / "whole", tmp_path / "cut", 1e-7)
+
+
+def test_the_commands_of_its_page_learn_from_few_masks(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_masked(tmp_path / "masked", 10)
+    make_masked(tmp_path, 6, mask_name="truth/{}.png", seed=1)
+    small = "--model mini8 --stem small --max_steps 60 --precision fp32"
+    page = (ROOT / "docs/masks.md").read_text().replace("--init_weight timm:resnet18.a1_in1k", small)
+    assert [main(shlex.split(line)) for line in re.findall(r"^diptych (.*)", page, re.MULTILINE)] == [0, 0, 0]
+    found, truth, image, overlay = (
+        np.array(Image.open(name), int)
+        for name in ("found/000.png.png", "truth/000.png", "images/000.png", "found_overlays/000.png.png")
+    )
+    assert (found == truth).mean() > 0.9
+    tints = [(overlay - 0.55 * image)[found == number] for number in range(3)]
+    assert max(np.ptp(tint, axis=0).max() for tint in tints) <= 1 and len({round(t[0, 0]) for t in tints}) == 3
