@@ -68,7 +68,8 @@ def split_for_scoring(
     `learned` has the names of the images that a resumed run has trained on so far, which are never scored.
     """
     given = {name: side for name in ("train", "val", "test", "pool") if (side := getattr(labelled, name))}
-    if labelled.pool and labelled.pool.groups is None:  # otherwise its rows may tell the labelled images' groups
+    # Its rows are kept for now if they may tell the labelled images' groups, or if some of those will lose their label.
+    if labelled.pool and labelled.pool.groups is None and not data.labels_per_class:
         given["pool"] = _without_files_of(labelled.pool, labelled.train)
     grouped, notes = with_groups(list(given.values()), data)
     sides = dict(zip(given, grouped))
