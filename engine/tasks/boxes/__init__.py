@@ -1,0 +1,1 @@
+"""`detect`: a box around each object."""
