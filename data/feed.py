@@ -18,9 +18,9 @@ class Feed:
         self.stream = torch.cuda.Stream() if self.device.type == "cuda" else None
 
     def __call__(self, batch: Batch) -> tuple[list[Tensor], Tensor]:
-        """The normalised views, and the labels or masks."""
+        """The normalised views, and the labels, masks or boxes."""
         *views, labels = self._copy([*batch.views, batch.labels])
-        if self.views.legend:
+        if self.views.legend or self.views.makes_targets:
             labels = views.pop()
         if self.views.on_device:
             *crops, params_bvp = views

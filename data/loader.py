@@ -94,6 +94,8 @@ class _BatchMaker:
                 image_hwc = self.pixel_format.convert(self.source.read(candidate, self.transform.min_side))
                 if legend := getattr(self.transform, "legend", None):
                     image_hwc = np.dstack([image_hwc, legend.read(self.source, candidate, image_hwc.shape)])
+                if with_targets := getattr(self.transform, "with_targets", None):
+                    image_hwc = with_targets(image_hwc, self.source, candidate)
             except Unreadable as error:
                 skipped[self.source.name(candidate)] = str(error)
                 continue

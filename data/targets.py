@@ -9,6 +9,7 @@ import numpy as np
 
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
+from diptych.data.boxes.opening import only_with_boxes, open_with_boxes, require_boxes
 from diptych.data.images import open_images
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source, Splits
@@ -112,6 +113,18 @@ def without_label_flags(data: DataSettings) -> DataSettings:
     """For --data_path beside --labels. Only a list may still need to be told which column is not its paths."""
     is_table = any(os.path.isfile(path) for path in data.data_path)
     return dataclasses.replace(data, label_pattern=None, label_column=data.label_column if is_table else ())
+
+
+def read_boxes(data: DataSettings) -> Splits:
+    """The images whose objects are known, with those of --eval_path as `val`. All get the label 0. Collective."""
+    if not data.data_path:
+        raise UserError("This command needs images with boxes. Name them with --data_path.")
+    splits = open_with_boxes(data, data.labels)
+    require_boxes(splits.all, "--labels" if data.labels else "--data_path")
+    if other := open_with_boxes(data, [data.eval_path]) if data.eval_path else None:
+        require_boxes(other.val or other.train, "--eval_path")
+    found = _keep_known(splits, other, only_with_boxes)
+    return dataclasses.replace(found, pool=open_pool(data)) if data.labels else found
 
 
 def open_pool(data: DataSettings, most: int | None = MOST_IN_POOL) -> Source:

@@ -11,6 +11,7 @@ import numpy as np
 from diptych.configs.errors import UserError
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.skipped import printable
+from diptych.data.sources.index import BOX
 from diptych.data.sources.source import Source
 from diptych.data.sources.stores import Store
 
@@ -39,6 +40,8 @@ def fingerprint(source: Source) -> dict[str, Any]:
         record["has_targets"] = True
     if len(source) and source.has_mask().all():
         record["masks"] = _checksum_masks(source, probed)
+    if all(f"{BOX}_checksums" in store.index.arrays for store in source.stores):
+        record["boxes"] = zlib.crc32(source.column(f"{BOX}_checksums").data)
     if len(source) <= NAMED_UP_TO:
         files = [[source.name(index) for index in range(len(source))], sizes.tolist(), labels.tolist()]
         record["files"] = base64.b64encode(zlib.compress(json.dumps(files).encode())).decode()
@@ -66,6 +69,8 @@ def describe_changes(old: dict[str, Any], source: Source) -> str | None:
         changes += ["some labels differ"] * (old["labels"] != new["labels"])
     if not changes and "masks" in old.keys() & new.keys() and old["masks"] != new["masks"]:
         changes.append("some masks were edited")
+    if not changes and "boxes" in old.keys() & new.keys() and old["boxes"] != new["boxes"]:
+        changes.append("some boxes were edited")
     changes += _tell("new among the classes", set(new["classes"]) - set(old["classes"]))
     changes += _tell("gone from the classes", set(old["classes"]) - set(new["classes"]))
     return "; ".join(changes) or None

@@ -26,6 +26,7 @@ _COLUMNS = ("ends", "sizes", "labels", "groups", "is_val")
 _NOT_BY_ROW = ("names", "watched", "stamps", "foreign")
 _INTEGERS = {np.dtype(name).str: np.dtype(name) for name in ("u1", "i1", "<i4", "<i8", ">i4", ">i8")}
 MASK, BAND = "mask", "band"  # the kinds of file that may be attached to an image. Their arrays' keys are KIND.KEY
+BOX = "box"  # likewise for an image's boxes; see `data/boxes/stored.py`
 
 
 @dataclass

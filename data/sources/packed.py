@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from diptych.configs.errors import UserError
-from diptych.data.sources.index import MASK, Index, read_index
+from diptych.data.sources.index import BOX, MASK, Index, read_index
 from diptych.data.sources.stores import ArrayStore
 
 INDEX_FILE, PIXELS_FILE = "index.diptych", "pixels.diptych"
@@ -15,7 +15,7 @@ PACKED_COLUMNS = ("offsets", "heights", "widths", "dtypes")
 def open_packed(folder: str) -> ArrayStore:
     index = read_index(os.path.join(folder, INDEX_FILE), f"the packed copy {folder}")
     path = os.path.join(folder, PIXELS_FILE)
-    if not _describes_pixels(index):
+    if not (_describes_pixels(index) and _describes_boxes(index)):
         raise UserError(f"Cannot read the packed copy {folder}: its index is malformed. Pack it again.")
     expected = int(_column(index, "sizes").sum())
     if not os.path.isfile(path) or os.path.getsize(path) != expected:
@@ -47,7 +47,7 @@ def _describes_pixels(index: Index) -> bool:
 
 def _describes_masks(index: Index) -> bool:
     """Whether there are none, or the images' masks are all there, with the legend that says what their values mean."""
-    if {key.partition(".")[0] for key in index.arrays if "." in key} - {MASK}:
+    if {key.partition(".")[0] for key in index.arrays if "." in key} - {MASK, BOX}:
         return False
     starts, counts = (index.arrays.get(f"{MASK}_{key}") for key in ("starts", "counts"))
     if (masks := index.attached(MASK)) is None or starts is None or counts is None:
@@ -58,4 +58,20 @@ def _describes_masks(index: Index) -> bool:
         and all(len(masks.arrays[key]) == counts.sum() for key in (*PACKED_COLUMNS, "ends", "sizes"))
         and np.isin(counts, (0, 1)).all().item()
         and np.array_equal(starts, np.cumsum(counts) - counts)
+    )
+
+
+def _describes_boxes(index: Index) -> bool:
+    """Whether there are none, or each image's are there, with names for their classes."""
+    keys = {f"{BOX}{key}" for key in ("_starts", "_counts", "_heights", "_widths", "_checksums", ".values")}
+    notes = index.meta.get(BOX)
+    if not isinstance(notes, dict) or not keys <= index.arrays.keys():
+        return notes is None and keys.isdisjoint(index.arrays)
+    counts, values, classes = index.arrays[f"{BOX}_counts"], index.arrays[f"{BOX}.values"], notes.get("classes")
+    return (
+        isinstance(classes, list)
+        and counts.min() >= 0
+        and len(values) == 6 * counts.sum()
+        and np.array_equal(index.arrays[f"{BOX}_starts"], np.cumsum(counts) - counts)
+        and np.isin(values[4::6], range(len(classes))).all().item()
     )

@@ -86,6 +86,7 @@ class ViewMaker:
     """
 
     legend: Legend | None = None  # if it makes views of masks too
+    makes_targets = False  # whether its last view is the labels, as for boxes
     min_side: int | None
 
     def __init__(

@@ -13,6 +13,8 @@ from diptych.data.sources.containers.listing import METADATA_FILES
 from diptych.data.sources.index import Index
 from diptych.data.sources.options import Options
 
+_NO_IMAGES = (*METADATA_FILES, ".json", ".xml", ".txt", ".yaml", ".yml")  # files of labels or boxes
+
 
 def matching(pattern: str, names: Sequence[str], root: str) -> np.ndarray:
     """A mask of the names that a glob pattern fits: as a whole, from any folder on, or up to any folder. So `masks`,
@@ -40,7 +42,7 @@ def select(index: Index, names: Sequence[str], options: Options) -> tuple[np.nda
         kept = kept & ~rows
     for flag, patterns, found in (("--include", options.include, included), ("--exclude", options.exclude, excluded)):
         for pattern, rows in zip(patterns, found):
-            if names and not rows.any() and not pattern.endswith(METADATA_FILES):
+            if names and not rows.any() and not pattern.endswith(_NO_IMAGES):
                 index.note(f"{flag} '{pattern}' matches no image. Paths here look like {names[0]}.")
     return kept, included
 
