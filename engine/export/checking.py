@@ -7,12 +7,14 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torchvision.ops import box_iou
 
 from diptych.data.outputs import write_bands
 from diptych.data.views.resizing import squash
 from diptych.engine.export.base import Exportable, Target
 from diptych.engine.export.printed import python_lines, reading_lines
 from diptych.engine.inference import tiles
+from diptych.engine.inference.boxes import BoxHead
 from diptych.engine.inference.heads import FeatureHead, HeatHead, PixelHead
 from diptych.engine.inference.model import Model
 from diptych.engine.inference.predictor import Results
@@ -23,6 +25,7 @@ BYTES_TOLERANCE = 0.1
 # Some models magnify rounding. So the tolerance grows by what this much noise in the pixels does to our own outputs.
 NOISE, BYTES_NOISE = 1e-4, 3 / 255
 MASK_TOLERANCE = 0.02  # of the pixels, which may lie where two classes are as likely
+BOX_TOLERANCE = 0.2  # of the boxes; a fault in the tiles or the padding moves nearly all
 SHAPES = ((1.0, 1.0), (1.3, 2.9), (2.1, 0.7))  # of the files, in input sizes or in windows
 
 
@@ -39,13 +42,15 @@ def check_export(target: Target, exported: Exportable, path: Path, model: Model)
     prepare = printed["read" if exported.with_preprocessing else "preprocess"]
     rounds_to_bytes = exported.resize == "crop" or exported.channels == 1
     limits = (BYTES_TOLERANCE, BYTES_NOISE) if rounds_to_bytes else (TOLERANCE, NOISE)
-    in_tiles = isinstance(model.head, PixelHead) and exported.with_preprocessing
+    in_tiles = isinstance(model.head, PixelHead | BoxHead) and exported.with_preprocessing
 
     agreements = []
     for file in _write_files(exported, path.parent):
         found, image_hwc = run(torch.tensor(prepare(file))), model.read(file)
         agreements.append(_compare(found, model, _prepared(model, image_hwc, in_tiles), *limits))
-        if in_tiles:
+        if in_tiles and isinstance(model.head, BoxHead):
+            agreements.append(_compare_boxes(found, model, image_hwc))
+        elif in_tiles:
             agreements.append(_compare_maps(found, model, image_hwc))
     on_files = Agreement(max(error for error, _ in agreements), all(is_close for _, is_close in agreements))
     if exported.with_preprocessing:  # such a graph takes no normalised images
@@ -60,12 +65,16 @@ def _prepared(model: Model, image_hwc: np.ndarray, in_tiles: bool) -> Tensor:
     """The batch that one image becomes, in 0-1."""
     if in_tiles and isinstance(model.head, PixelHead):
         parts = [tile.pixels_hwc for tile in tiles.cut_into_tiles(image_hwc, model.head.window, model.predictor.size)]
+    elif in_tiles and isinstance(model.head, BoxHead):
+        parts = list(model.predictor.transform(tile.pixels_hwc for tile in model.head.cut_into_tiles(image_hwc))[0])
     else:
         parts = list(model.predictor.transform([image_hwc])[0])
     return torch.tensor(np.stack([part / np.float32(255 if part.dtype == np.uint8 else 1) for part in parts]))
 
 
 def _outputs(model: Model, images_bhwc: Tensor) -> Results:
+    if isinstance(model.head, BoxHead):
+        return {"cells": model.predictor.forward(model.head.network(model.encoder), images_bhwc)}
     if isinstance(model.head, PixelHead):
         return {model.head.output: model.predictor.forward(model.head.network(model.encoder), images_bhwc)}
     features_bd = model.predictor.forward(model.encoder, images_bhwc)
@@ -97,6 +106,16 @@ def _compare_maps(found: Results, model: Model, image_hwc: np.ndarray) -> Agreem
     return Agreement(share, share <= MASK_TOLERANCE)
 
 
+def _compare_boxes(found: Results, model: Model, image_hwc: np.ndarray) -> Agreement:
+    """Rounding may decide for a box at the threshold, or for another cell's box around the same object."""
+    assert isinstance(model.head, BoxHead)
+    ours = model.head.infer(model.encoder, model.predictor, image_hwc)
+    is_pair_nm = box_iou(found["boxes"].double(), ours["boxes"]) > 0.9
+    is_pair_nm &= found["labels"][:, None] == ours["labels"]
+    alone = int((~is_pair_nm.any(0)).sum() + (~is_pair_nm.any(1)).sum())
+    return Agreement(0.0, alone <= 2 + BOX_TOLERANCE * sum(is_pair_nm.shape))
+
+
 def _write_files(model: Exportable, folder: Path) -> list[Path]:
     """Soft blotches in several shapes, of which a segmenter sees some in tiles. Where the model allows, one is grey.
 
@@ -105,6 +124,7 @@ def _write_files(model: Exportable, folder: Path) -> list[Path]:
     rng = np.random.default_rng(0)
     is_plain = model.channels in (1, 3)
     unit = model.head.window if isinstance(model.head, PixelHead) else model.size
+    unit = model.head.framing.window if isinstance(model.head, BoxHead) else unit
     files = []
     for number, shape in enumerate(SHAPES):
         height, width = (round(share * side) for share, side in zip(shape, unit))

@@ -101,8 +101,7 @@ def in_tiles(tile_model: Any, window: Size, size: Size, classes: int) -> Any:
     """`tile_model` maps an `image` to its `logits` and its `mask`. The result does that tile by tile."""
     import onnx_ir
 
-    graph = tile_model.graph
-    [given] = graph.inputs
+    [given] = tile_model.graph.inputs
     text = _LOOP.format(
         opset=tile_model.opset_imports[""],
         element=given.dtype.name.lower(),
@@ -117,8 +116,17 @@ def in_tiles(tile_model: Any, window: Size, size: Size, classes: int) -> Any:
     model = onnx_ir.from_onnx_text(text)
     body = next(node for node in model.graph if node.op_type == "Loop").attributes["body"].as_graph()
     *_, cutting, giving_logits, giving_mask = body
+    insert_model(model, body, tile_model, cutting, [giving_logits, giving_mask])
+    return model
 
-    # The tile's nodes move between the cutting and the loop's outputs, and its weights to the outer graph.
+
+def insert_model(model: Any, body: Any, tile_model: Any, cutting: Any, givings: list[Any]) -> None:
+    """The tile's nodes move into `body`, between the node that cuts its input and those that give its outputs. Its
+    weights move to the outer graph."""
+    import onnx_ir
+
+    graph = tile_model.graph
+    [given] = graph.inputs
     nodes, results, weights = list(graph), list(graph.outputs), list(graph.initializers.values())
     graph.outputs.clear()
     graph.initializers.clear()
@@ -131,11 +139,10 @@ def in_tiles(tile_model: Any, window: Size, size: Size, classes: int) -> Any:
         node.name = f"tile.{node.name}"
     onnx_ir.convenience.replace_all_uses_with(given, cutting.outputs[0])
     body.insert_after(cutting, nodes)
-    for giving, result in zip((giving_logits, giving_mask), results):
+    for giving, result in zip(givings, results):
         giving.replace_input_with(0, result)
         giving.outputs[0].type = result.type
     for value in weights:
         model.graph.register_initializer(value)
     model.opset_imports.update(tile_model.opset_imports)
     model.functions.update(tile_model.functions)
-    return model

@@ -15,12 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
+from diptych.engine.export import onnx_boxes
 from diptych.engine.export.base import Exportable, holds_bytes
 from diptych.engine.export.onnx_heat_map import OUTPUTS as HEAT_OUTPUTS
 from diptych.engine.export.onnx_heat_map import with_alarm
 from diptych.engine.export.onnx_tiles import in_tiles
 from diptych.engine.export.preprocessing import Preprocessing
 from diptych.engine.export.printed import python_lines, reading_lines
+from diptych.engine.inference.boxes import BoxHead
 from diptych.engine.inference.heads import FeatureHead, HeatHead, PixelHead
 from diptych.engine.inference.predictor import Results
 from diptych.models.backbones.features import with_features
@@ -42,7 +44,8 @@ class _Graph(nn.Module):
         super().__init__()
         encoder = for_one_size(model.encoder, model.size)
         head = self.head = model.head
-        self.network = head.network(encoder) if isinstance(head, PixelHead) else with_features(encoder, model.features)
+        is_dense = isinstance(head, PixelHead | BoxHead)
+        self.network = head.network(encoder) if is_dense else with_features(encoder, model.features)
         self.preprocessing = Preprocessing(model) if model.with_preprocessing else None
         self.register_buffer("mask_values", torch.tensor(head.values if isinstance(head, PixelHead) else []))
 
@@ -51,6 +54,8 @@ class _Graph(nn.Module):
 
     def named_outputs(self, given: Tensor) -> Results:
         result = self.network(self.preprocessing(given) if self.preprocessing else given)
+        if isinstance(self.head, BoxHead):
+            return {"cells": result}
         if isinstance(self.head, PixelHead):
             if not self.preprocessing:
                 return {self.head.output: result}
@@ -104,6 +109,8 @@ def write(model: Exportable, path: Path) -> None:
         program.model = in_tiles(program.model, model.head.window, model.size, len(model.classes))
         if isinstance(model.head, HeatHead):
             with_alarm(program.model)
+    if isinstance(model.head, BoxHead):
+        program.model = onnx_boxes.with_final_boxes(program.model, model.head, model.size, model.with_preprocessing)
     metadata = {
         "format_version": FORMAT_VERSION,
         "model": model.name,
@@ -122,7 +129,7 @@ def _input(model: Exportable) -> tuple[str, Tensor, dict[int, str]]:
         example = torch.zeros(37, 53, 3 if takes_any_bands else model.channels, dtype=dtype)
         return "image", example, {0: "height", 1: "width"} | ({2: "channels"} if takes_any_bands else {})
     # A ResNet takes any size; many other networks fix it while being traced.
-    takes_any_size = hasattr(model.encoder, "layer1") and not isinstance(model.head, PixelHead)
+    takes_any_size = hasattr(model.encoder, "layer1") and not isinstance(model.head, PixelHead | BoxHead)
     free = {0: "batch"} | ({2: "height", 3: "width"} if takes_any_size else {})
     return "images", torch.zeros(2, model.channels, *model.size), free
 
@@ -148,5 +155,7 @@ def usage(model: Exportable, path: Path) -> str:
         outputs = list(_Graph(model).eval().named_outputs(example))
     if isinstance(model.head, HeatHead) and model.with_preprocessing:
         outputs = list(HEAT_OUTPUTS)
+    if isinstance(model.head, BoxHead):
+        outputs = onnx_boxes.output_names(model.with_preprocessing)
     opening = ["import numpy, onnxruntime", f"session = onnxruntime.InferenceSession({str(path)!r})"]
     return "\n".join([*opening, *lines, f"[{', '.join(outputs)}] = session.run(None, {{{name!r}: {name}}})"])
