@@ -17,7 +17,6 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings, InputSettings, ViewSettings
 from diptych.configs.settings import UserFlags, to_plain
-from diptych.data.images import open_images
 from diptych.data.loader import make_loader, sample_images
 from diptych.data.near_copies import find_near_copies
 from diptych.data.outputs import copy_path, make_output_folder, refuse_data_folder, refuse_holding_data
@@ -29,6 +28,7 @@ from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.values.table import LABELS, NUMBER, Targets
 from diptych.data.survey import Survey, find_duplicates, for_each_image, survey
 from diptych.data.views.maker import EvalTransform, ViewMaker
+from diptych.engine.commands.check_boxes import check_boxes, open_with_any_boxes
 from diptych.engine.commands.check_masks import check_masks
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.resolve.inputs import log_pixels, measure_images, pixel_format, resolve_backbone, resolve_inputs
@@ -51,7 +51,7 @@ UNBALANCED = 10  # times as many images in the largest class as in the smallest
 def outputs(asked: UserFlags) -> list[Output]:
     out = Path(asked["out"])
     refuse_data_folder(out, asked["data_path"])
-    files = [Output(out / name, _is_from_a_check) for name in ("report.json", "preview.png", "masks.png")]
+    files = [Output(out / name, _is_from_a_check) for name in ("report.json", "preview.png", "masks.png", "boxes.png")]
     return [*files, Output(out / "decoded", _is_from_a_check, is_folder=True)] if asked.get("dump") else files
 
 
@@ -67,7 +67,7 @@ def run(asked: UserFlags) -> DataCheck:
     if dist.get_world_size() > 1:
         raise UserError("check uses every core from one process. Start it with python, not torchrun.")
     out = Path(asked["out"])
-    splits = open_images(asked.section(DataSettings))
+    splits = open_with_any_boxes(asked.section(DataSettings))
     source = splits.all
     refuse_holding_data(out / "decoded", source)
     workers = asked.get("dataloader_workers", hardware.usable_cores())
@@ -79,7 +79,7 @@ def run(asked: UserFlags) -> DataCheck:
     good = np.setdiff1d(np.arange(len(source)), list(reasons))
     skipped = [(source.name(index), reason) for index, reason in sorted(reasons.items())] + splits.unsupported
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "images": len(good)}
-    mask_sheet = None
+    mask_sheet = box_sheet = None
     if len(good):
         readable = source.subset(good)
         inputs, views = _resolve(asked, readable, channels)
@@ -90,6 +90,8 @@ def run(asked: UserFlags) -> DataCheck:
         report["images_per_sec"] = _loading_speed(asked, readable, pixels, views, workers)
         if readable.has_mask().any():
             report["masks"], mask_sheet = check_masks(asked, readable, pixels, workers)
+        boxes, box_sheet = check_boxes(readable, pixels, asked.or_default("seed"))
+        report |= {"boxes": boxes} if boxes else {}
         if asked.get("dump"):
             _dump(readable, pixels, out / "decoded", workers)
     report["notes"] = found.notes
@@ -103,11 +105,13 @@ def run(asked: UserFlags) -> DataCheck:
     _write(out / "preview.png", _preview(readable, inputs, views, asked.or_default("seed")))
     _tell(report, len(reasons) / len(source))
     log.info(f"Wrote {out / 'report.json'} and {out / 'preview.png'}")
-    if mask_sheet:
-        _write(out / "masks.png", mask_sheet)
-        log.info(f"{out / 'masks.png'} shows the masks on their images, as they will be learned.")
-    elif (out / "masks.png").is_file():  # of an earlier check
-        (out / "masks.png").unlink()
+    for kind, sheet in (("masks", mask_sheet), ("boxes", box_sheet)):
+        path = out / f"{kind}.png"
+        if sheet:
+            _write(path, sheet)
+            log.info(f"{path} shows the {kind} on their images, as they will be learned.")
+        elif path.is_file():  # of an earlier check
+            path.unlink()
     return DataCheck(out, len(good), report)
 
 

@@ -16,11 +16,12 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import UserFlags
+from diptych.data.boxes.opening import open_with_boxes
+from diptych.data.boxes.packing import copy_boxes, size_for_boxes
 from diptych.data.decoding import tiles
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.decoding.readings import notes_of, reading_for
 from diptych.data.dicom_groups import dicom_groups
-from diptych.data.images import open_images
 from diptych.data.masks.legend import Legend
 from diptych.data.masks.survey import MASK_FLAGS, survey_masks
 from diptych.data.outputs import make_output_folder, refuse_data_folder
@@ -73,10 +74,11 @@ def run(asked: UserFlags) -> PackedCopy:
     out = Path(asked["out"])
     tile = asked.get("tile")
     data = asked.section(DataSettings)
-    splits = open_images(data)
+    splits = open_with_boxes(data)
     if splits.all.targets and splits.all.targets.problem:  # the copy would not have that cell any more
         raise UserError(printable(splits.all.targets.problem))
     size = asked.get("pack_size") or tile or max(DEFAULT_SIZE, math.ceil(max(asked.get("input_size", [0])) * 8 / 7))
+    size = size_for_boxes(splits.all, asked.get("pack_size"), tile) or size
     workers = asked.get("dataloader_workers", hardware.usable_cores())
     splits = dataclasses.replace(splits, all=_with_dicom_groups(splits.all, data.group_column, workers))
     log.info("Channels and range: each image keeps its own bands and depth.")
@@ -215,6 +217,7 @@ def _write_pixels(file: BinaryIO, splits: Splits, packing: _Packing, workers: in
         raise UserError(f"None of the {len(source):,} files is readable; for example {printable(name)}: {reason}.")
     packed = builder.finish()
     packed.meta |= packed_meta([store.index for store in source.stores], source.targets, source.target_doubt)
+    copy_boxes(source, originals, packed)
     if source.picked is not None:
         packed.arrays["picked"] = source.picked[originals].astype(np.int8)
     if legend and mask_owners:
