@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from diptych.configs.arguments import ask, describe_flag, refuse_unused
-from diptych.configs.commands import COMMANDS, NETWORK_FLAGS
+from diptych.configs.commands import ANSWER_FLAGS, COMMANDS, NETWORK_FLAGS
 from diptych.configs.errors import Interrupted, UserError
 from diptych.configs.sections import ComputeSettings
 from diptych.configs.settings import FLAGS, InMemory, UserFlags
@@ -26,6 +26,7 @@ from diptych.engine.results import (
     Labelling,
     PackedCopy,
     PredictedAlarms,
+    PredictedBoxes,
     PredictedLabels,
     PredictedMasks,
     PredictedNumbers,
@@ -35,6 +36,7 @@ from diptych.engine.results import (
     Selection,
 )
 from diptych.engine.results import AnomalyAnswer as AnomalyAnswer
+from diptych.engine.results import BoxAnswer as BoxAnswer
 from diptych.engine.results import ClassAnswer as ClassAnswer
 from diptych.engine.results import ComparedWeights as ComparedWeights
 from diptych.engine.results import LabelsAnswer as LabelsAnswer
@@ -90,6 +92,12 @@ def finetune(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any
 def segment(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any) -> Run:
     """Train a class for each pixel on images with masks, from `init_weight`. The same call again resumes the run."""
     return _call("segment", exp_dir=exp_dir, data_path=data_path, **flags)
+
+
+@_lists_its_flags
+def detect(*, exp_dir: PathLike, data_path: Images | None = None, **flags: Any) -> Run:
+    """Train a box around each object on images with boxes, from `init_weight`. The same call again resumes the run."""
+    return _call("detect", exp_dir=exp_dir, data_path=data_path, **flags)
 
 
 @_lists_its_flags
@@ -151,10 +159,10 @@ def embed(*, data_path: Images, init_weight: PathLike, out: PathLike | None = No
 @_lists_its_flags
 def predict(
     *, data_path: Images, init_weight: PathLike, out: PathLike | None = None, **flags: Any
-) -> Predictions | PredictedLabels | PredictedNumbers | PredictedMasks | PredictedAlarms:
+) -> Predictions | PredictedLabels | PredictedNumbers | PredictedMasks | PredictedBoxes | PredictedAlarms:
     """Label images with a classifier. With `out`, the labels are also written to a CSV file.
 
-    A segmenter writes a mask for each image into the folder `out`.
+    A segmenter writes a mask for each image into the folder `out`. A detector writes its boxes, and their counts.
     """
     return _call("predict", data_path=data_path, init_weight=init_weight, out=out, **flags)
 
@@ -206,7 +214,7 @@ def load_model(init_weight: PathLike, device: Any = "cpu", **flags: Any) -> Mode
     if not init_weight:
         raise UserError("load_model needs a model: the file of linear --out, or the folder of finetune or segment.")
     asked = ask(None, {"init_weight": init_weight, **flags})
-    refuse_unused("load_model", (*NETWORK_FLAGS, "precision"), asked.keys() & flags.keys())
+    refuse_unused("load_model", (*NETWORK_FLAGS, *ANSWER_FLAGS, "precision"), asked.keys() & flags.keys())
     return _import("diptych.engine.commands.load").load_model(asked, device)
 
 

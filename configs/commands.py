@@ -50,6 +50,7 @@ _IMAGES = (
 _MASKS = tuple(contents()["segment"]["flags"])
 _SPLITS = ("eval_path", "labels_per_class", "val_fraction")
 NETWORK_FLAGS = ("init_weight", "seed", *_names(sections.BackboneSettings, sections.InputSettings))
+ANSWER_FLAGS = ("min_confidence", "tile")  # about a head's answers; a task says which of them it takes
 _FROZEN = (*_IMAGES, *NETWORK_FLAGS, "bs", "precision", "dataloader_workers", *_PROCESS)
 
 COMMANDS = {
@@ -121,16 +122,16 @@ COMMANDS = {
     ),
     "predict": Command(
         "diptych.engine.commands.predict",
-        "Label images with a classifier, or draw their masks with a segmenter.",
+        "Give a model's answer for each image: its label, its mask or its boxes.",
         needs=("data_path", "init_weight"),
-        flags=(*_FROZEN, "exp_dir", "out", "overlays", "probabilities", "distance"),
+        flags=(*_FROZEN, "exp_dir", "out", "overlays", "probabilities", "distance", *ANSWER_FLAGS),
         shell_needs=("out",),
     ),
     "export": Command(
         "diptych.engine.commands.export",
         "Write an encoder or a model for another library, and check it there.",
         needs=("init_weight", "format", "out"),
-        flags=(*NETWORK_FLAGS, "format", "with_preprocessing", "out", *_PROCESS),
+        flags=(*NETWORK_FLAGS, *ANSWER_FLAGS, "format", "with_preprocessing", "out", *_PROCESS),
     ),
     "check": Command(
         "diptych.engine.commands.check",

@@ -192,6 +192,7 @@ class OutputSettings:
     with_preprocessing: bool = flag(False, "the ONNX graph takes an image of any size, as it was read", free=True)
     probabilities: bool = flag(False, "also write the probability of every class", free=True)
     distance: bool = flag(False, "also write how unlike the training images each image is", free=True)
+    min_confidence: float | None = flag(None, "the least for a box; fitted if unset", least=0, most=1, free=True)
     count: int | None = flag(None, "the number of images to choose", least=1, free=True)
     overlays: bool = flag(False, "also write each image with its mask or heat map laid over it", free=True)
     false_alarms: float = flag(0.01, "the share of good images that may raise an alarm", above=0, below=1)

@@ -7,6 +7,7 @@ TASKS = {  # by folder, the command that trains it. A run's stored settings name
     "labels": "finetune",
     "numbers": "finetune",
     "masks": "segment",
+    "boxes": "detect",
 }
 # Of several tasks that share a command, the first declares its flags, and --target or else the data chooses among them.
 TASK_OF_TARGET = {"class": "classes", "labels": "labels", "number": "numbers"}

@@ -286,6 +286,33 @@ class PredictedAlarms:
     """If they were asked for."""
 
 
+@dataclass(frozen=True, eq=False)
+class BoxAnswer:
+    """What a detector says of one image. The most confident box comes first."""
+
+    boxes: np.ndarray
+    """(boxes, 4): x1, y1, x2, y2 in the image's pixels."""
+    labels: list[str]
+    confidences: np.ndarray
+    counts: dict[str, int]
+    """By class, including those with no box."""
+
+
+@dataclass(frozen=True)
+class PredictedBoxes:
+    """A detector's answer for each readable image."""
+
+    paths: list[str] = field(repr=False)
+    answers: list[BoxAnswer] = field(repr=False)
+    classes: list[str]
+    scores: dict[str, float]
+    """With the AP, if the images have boxes."""
+    path: Path | None
+    """The boxes, if `out` was given."""
+    counts_path: Path | None
+    """The table beside it, with each image's counts."""
+
+
 @dataclass(frozen=True)
 class Selection:
     """The images to label next, or with `doubtful` those whose labels are likeliest to be wrong, in that order."""

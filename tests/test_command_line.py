@@ -100,7 +100,11 @@ def test_exp_dir_and_out_need_not_be_utf_8(images, tmp_path):
 
 @pytest.mark.parametrize(
     ("command", "flag", "users"),
-    [("predict", "base_lr", "pretrain, finetune, segment"), ("embed", "count", "select"), ("pack", "knn_k", "knn")],
+    [
+        ("predict", "base_lr", "pretrain, finetune, segment, detect"),
+        ("embed", "count", "select"),
+        ("pack", "knn_k", "knn"),
+    ],
 )
 def test_a_flag_that_a_command_does_not_use_is_refused_with_those_that_do(command, flag, users, images, tmp_path):
     weights = ("--init_weight", "random") * (command != "pack")

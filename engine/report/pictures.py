@@ -31,17 +31,17 @@ def picture_rows(batches: Mapping[str, Tensor]) -> dict[str, list[str]]:
 def thumbnail(image_hw3: np.ndarray) -> str:
     """A small square picture in base64. Tiny images keep their own pixels, and the browser enlarges them."""
     side = min(THUMBNAIL, *image_hw3.shape[:2])
-    return _as_base64(ImageOps.fit(Image.fromarray(image_hw3), (side, side)))
+    return as_base64(ImageOps.fit(Image.fromarray(image_hw3), (side, side)))
 
 
 def whole_thumbnail(image_hw3: np.ndarray) -> str:
     """A larger one in the image's own proportions, for where a label is to be judged."""
     image = Image.fromarray(image_hw3)
     image.thumbnail((LARGE_THUMBNAIL, LARGE_THUMBNAIL))
-    return _as_base64(image)
+    return as_base64(image)
 
 
-def _as_base64(image: Image.Image) -> str:
+def as_base64(image: Image.Image) -> str:
     buffer = io.BytesIO()
     image.save(buffer, "JPEG", quality=90, subsampling=0)
     return base64.b64encode(buffer.getvalue()).decode()

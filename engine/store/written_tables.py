@@ -15,7 +15,11 @@ from diptych.utils import spreadsheet
 def write(path: Path, rows: Iterable[Sequence[str]], ends_in_decimal: bool) -> None:
     spreadsheet.write_csv(path, spreadsheet.sealed(rows) if ends_in_decimal else rows)
     if not ends_in_decimal:
-        write_cached(_note_of(path), b"")
+        note_as_own(path)
+
+
+def note_as_own(path: Path) -> None:
+    write_cached(_note_of(path), b"")
 
 
 def is_own(path: Path) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from diptych.configs.commands import ANSWER_FLAGS
+from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import Settings, UserFlags, Values
 from diptych.data.sources.source import Source, Splits
@@ -29,6 +31,7 @@ class ModelTask(Task):
     splits: ScoringSplit
     may_cross_validate = False
     target: str | None = None  # the --target that chooses it, if its command serves several tasks
+    answer_flags: tuple[str, ...] = ()  # those of ANSWER_FLAGS that its head takes
 
     @abstractmethod
     def read_targets(self, data: DataSettings) -> Splits:
@@ -54,6 +57,8 @@ class ModelTask(Task):
 
     def encoder_flags(self, flags: Values, weights: Weights) -> Values:
         """The flags with which the encoder under this head is built."""
+        for name in flags.keys() & set(ANSWER_FLAGS) - set(self.answer_flags):
+            raise UserError(f"--{name} is not for a model of {self.name}, as {weights.origin} is. Leave it out.")
         refuse_other_features(weights, flags)
         return flags
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from box_files import boxes_in, make_boxed
 from PIL import Image
 
 import diptych
@@ -26,6 +27,7 @@ class Example(NamedTuple):
     of_predict: Callable  # from its --out, and an image's name
     of_answer: Callable
     of_onnx: str  # the output
+    tolerance: float = 1e-4
 
 
 def probabilities_in(table, name):
@@ -72,6 +74,15 @@ EXAMPLES = {
         lambda folder, name: np.array(Image.open(folder / f"{name}.png")),
         lambda answer: answer.mask,
         "mask",
+    ),
+    "boxes": Example(
+        lambda folder, seed: make_boxed(folder, 12, seed=seed),
+        "ap",
+        "boxes.csv",
+        boxes_in,
+        lambda answer: answer.boxes,
+        "boxes",
+        tolerance=0.01,
     ),
 }
 
@@ -133,7 +144,9 @@ def test_predict_load_model_and_onnx_agree(trained, tmp_path):
         [from_onnx] = printed["session"].run([example.of_onnx], {"image": printed["read"](path)})
         expected = example.of_predict(out, name)
         for found in (*answers, from_onnx.reshape(expected.shape)):
-            assert found.shape == expected.shape and np.mean(np.abs(found - expected) > 1e-4) < 0.002
+            assert found.shape == expected.shape
+            assert np.sum(np.abs(found - expected) > example.tolerance) <= 0.002 * expected.size
+    assert any(example.of_predict(out, name).size for name in names)
 
 
 def test_a_finished_run_refuses_other_data_and_restores_damaged_files(trained, tmp_path):
