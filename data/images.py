@@ -1,5 +1,6 @@
 """From the data flags to the images. Every command opens its data here."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from diptych.configs.errors import UserError
@@ -32,3 +33,13 @@ def open_images(data: DataSettings, paths: Sequence[str] = (), quiet: bool = Fal
         target=data.target,
         quiet=quiet,
     )
+
+
+def open_labels(data: DataSettings, paths: Sequence[str], quiet: bool = False) -> Splits:
+    """For --labels. --group_column may be about --data_path alone, whose rows then tell the groups. Collective."""
+    try:
+        return open_images(data, paths, quiet)
+    except UserError:
+        if not (data.group_column and paths):
+            raise
+        return open_images(dataclasses.replace(data, group_column=None), paths, quiet)

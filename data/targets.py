@@ -10,7 +10,7 @@ import numpy as np
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.data.boxes.opening import only_with_boxes, open_with_boxes, require_boxes
-from diptych.data.images import open_images
+from diptych.data.images import open_images, open_labels
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source, Splits
 from diptych.data.sources.spelling import unify
@@ -34,7 +34,7 @@ def target_kind(data: DataSettings) -> str:
     """
     if data.target or not (data.labels or data.data_path):
         return data.target or CLASS
-    source = open_images(data, data.labels, quiet=True).all
+    source = open_labels(data, data.labels, quiet=True).all
     if source.target_doubt:
         raise UserError(printable(source.target_doubt))
     return kind_of(source)
@@ -193,7 +193,7 @@ def _open(data: DataSettings, wanted: str) -> Splits:
         raise UserError(f"This command needs {wanted}. Name them with --data_path.")
     if not data.labels:
         return open_images(data)
-    return dataclasses.replace(open_images(data, data.labels), pool=open_pool(data))
+    return dataclasses.replace(open_labels(data, data.labels), pool=open_pool(data))
 
 
 def _read_targets(data: DataSettings, kind: str) -> Splits:
@@ -213,7 +213,7 @@ def _read_targets(data: DataSettings, kind: str) -> Splits:
 
 
 def _open_targets(data: DataSettings, paths: Sequence[str], flag: str) -> Splits:
-    splits = open_images(data, paths)
+    splits = open_labels(data, paths)
     if splits.all.targets is None:
         raise TooFewLabels(
             f"No image of {flag} has {IN_WORDS[str(data.target)]}. List the images in a CSV file, and name the column "

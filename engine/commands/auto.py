@@ -14,7 +14,7 @@ from diptych.configs.commands import COMMANDS
 from diptych.configs.errors import UserError
 from diptych.configs.sections import ComputeSettings, DataSettings, InputSettings
 from diptych.configs.settings import FLAGS, UserFlags, fill, to_plain, with_absolute_paths
-from diptych.data.images import open_images
+from diptych.data.images import open_images, open_labels
 from diptych.data.skipped import SkipList, printable
 from diptych.data.sources.fingerprint import describe_changes, fingerprint
 from diptych.data.sources.source import Source, Splits
@@ -234,7 +234,7 @@ def _open_labels(data: DataSettings, asked: UserFlags) -> tuple[ModelTask | None
 
 
 def _fingerprint_of_labels(data: DataSettings) -> dict[str, Any]:
-    labelled = open_images(data, data.labels, quiet=True).all
+    labelled = open_labels(data, data.labels, quiet=True).all
     return dist.on_master(lambda: fingerprint(labelled))
 
 

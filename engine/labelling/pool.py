@@ -19,7 +19,7 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.data.decoding.formats import Unreadable
-from diptych.data.images import open_images
+from diptych.data.images import open_labels
 from diptych.data.outputs import make_output_folder, write_bands
 from diptych.data.pixels import to_preview
 from diptych.data.skipped import printable
@@ -48,13 +48,8 @@ def at_most(source: Source, count: int, seed: int) -> Source:
 
 
 def open_lists(data: DataSettings, paths: Sequence[str]) -> Splits:
-    """Images with classes. --group_column may be about --data_path alone: a new list has no such column. Collective."""
-    try:
-        splits = open_images(data, paths)
-    except UserError:
-        if not data.group_column:
-            raise
-        splits = open_images(dataclasses.replace(data, group_column=None), paths)
+    """Images with classes. Collective."""
+    splits = open_labels(data, paths)
     if targets := splits.all.targets:
         raise UserError(
             f"select and label serve one class an image, and {', '.join(paths)} has {IN_WORDS[targets.kind]}. To take "

@@ -16,7 +16,7 @@ from diptych.configs.contenders import parse_contender
 from diptych.configs.errors import UserError
 from diptych.configs.sections import DataSettings
 from diptych.configs.settings import UserFlags
-from diptych.data.images import open_images
+from diptych.data.images import open_labels
 from diptych.data.sources.index import strings
 from diptych.data.sources.source import Source
 from diptych.engine.store.weights.files import RUN_FILES, belongs_to_run
@@ -60,7 +60,7 @@ def check_outputs(outputs: Sequence[Output], asked: UserFlags) -> None:
     data = asked.section(DataSettings)
     for paths in (data.data_path, data.labels, [data.eval_path] if data.eval_path else []):
         if foreign and paths:
-            _refuse_among_images(foreign, open_images(data, paths, quiet=True).all)
+            _refuse_among_images(foreign, open_labels(data, paths, quiet=True).all)
     if foreign and not asked.get("overwrite"):
         raise UserError(
             f"{foreign[0].path} {'is not empty' if foreign[0].is_folder else 'exists'}, and may hold work of yours. "

@@ -80,3 +80,12 @@ def test_finetune_learns_the_guesses_and_resumes_with_them_on_other_ranks(data, 
     saved = checkpoint(tmp_path / "cut")
     assert saved["fitted"]["guesses"]["classes"].shape == (3, 72) and saved["args"]["ep"] == pytest.approx(6 / 11, 0.01)
     assert diptych.report(exp_dir=tmp_path / "cut").scores["val_images"] == 6
+
+
+def test_labels_take_their_groups_from_a_column_that_only_the_pool_has(data, tmp_path):
+    pool, labels, _ = data
+    rows = (f"{image},{int(image.stem) // 10}" for image in sorted(pool.glob("*/*")))
+    (tmp_path / "pool.csv").write_text("\n".join(["path,slide", *rows]))
+    settings = DataSettings(data_path=(str(tmp_path / "pool.csv"),), labels=(str(labels),), group_column="slide")
+    split = split_for_scoring(read_classes(settings), settings, 0, may_cross_validate=True)
+    assert (len(split.train), len(split.pool), len(set(split.train.groups))) == (18, 72, 3)
