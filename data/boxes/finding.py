@@ -46,7 +46,7 @@ class Finder:
         self._settings_in = functools.cache(self._read_settings)
 
     def find_all(self) -> None:
-        served = defaultdict(list)  # by file, the rows that it may describe
+        served: dict[str, list[int]] = defaultdict(list)  # by file, the rows that it may describe
         for folder, rows in self.folders.items():
             for home in self.places.homes(folder):
                 for place in (home, *self.places.label_folders(home)):

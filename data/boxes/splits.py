@@ -19,7 +19,8 @@ def stated_sides(finder: Finder) -> tuple[dict[int, int], str]:
     inside = [home for home in homes if finder.places.is_inside(home)]
     by_coco = [(side, finder.described[row].file, [row]) for row, side in finder.coco_sides.items()]
     for splits in (by_coco, _by_yaml(finder, inside), _by_lists(finder, inside)):
-        sides, files = {}, {}
+        sides: dict[int, int] = {}
+        files: dict[int, str] = {}
         for side, file, rows in sorted(splits, key=lambda split: -split[0]):  # an image in two splits is trained on
             sides |= dict.fromkeys(rows, side)
             files |= {side: finder.places.title(file)} if rows else {}

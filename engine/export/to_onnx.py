@@ -44,8 +44,10 @@ class _Graph(nn.Module):
         super().__init__()
         encoder = for_one_size(model.encoder, model.size)
         head = self.head = model.head
-        is_dense = isinstance(head, PixelHead | BoxHead)
-        self.network = head.network(encoder) if is_dense else with_features(encoder, model.features)
+        if isinstance(head, PixelHead | BoxHead):
+            self.network = head.network(encoder)
+        else:
+            self.network = with_features(encoder, model.features)
         self.preprocessing = Preprocessing(model) if model.with_preprocessing else None
         self.register_buffer("mask_values", torch.tensor(head.values if isinstance(head, PixelHead) else []))
 

@@ -49,7 +49,7 @@ def write_boxes(model: Model, source: Source, asked: UserFlags) -> PredictedBoxe
     except UserError as error:
         log.warning(f"The answers are not scored. {error}")
 
-    findings = Findings.of(model, source, with_doubtful=as_coco or has_boxes(source).any())
+    findings = Findings.of(model, source, with_doubtful=as_coco or bool(has_boxes(source).any()))
     if findings.not_finite:
         raise not_finite(source.name(findings.not_finite[0]))
     if not findings.found:
