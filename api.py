@@ -206,13 +206,13 @@ def load_encoder(init_weight: PathLike, **flags: Any) -> Encoder:
 
 
 def load_model(init_weight: PathLike, device: Any = "cpu", **flags: Any) -> Model:
-    """A trained classifier or segmenter. `model(image)` gives the answer that `predict` gives.
+    """A trained model of any task. `model(image)` gives the answer that `predict` gives.
 
     The image is a path, a PIL image or an array in RGB order, and a list of them gives a list. The keywords are
     `precision` and those of `predict` about the input, such as `pixel_range`.
     """
     if not init_weight:
-        raise UserError("load_model needs a model: the file of linear --out, or the folder of finetune or segment.")
+        raise UserError("load_model needs a model: a file such as that of linear --out, or the folder of a run.")
     asked = ask(None, {"init_weight": init_weight, **flags})
     refuse_unused("load_model", (*NETWORK_FLAGS, *ANSWER_FLAGS, "precision"), asked.keys() & flags.keys())
     return _import("diptych.engine.commands.load").load_model(asked, device)

@@ -54,7 +54,7 @@ def outputs(asked: UserFlags) -> list[Output]:
 
 
 def run(asked: UserFlags) -> Run:
-    """The commands `pretrain`, `finetune` and `segment`."""
+    """The commands that train: `pretrain`, `finetune`, `segment` and `detect`."""
     with contextlib.closing(RunFolder(Path(asked["exp_dir"]))) as folder:
         train(asked, folder)
     return summarise_run(folder.path)

@@ -74,7 +74,7 @@ def run(asked: UserFlags) -> AlarmScores:
 
     model = task_of(weights).with_head(model, weights)
     learned = (good.subset([*fitted.scores]), np.array([*fitted.scores.values()]))
-    val, test = (side and score_side(model, side, legend, learned) for side in (images.val, images.test))
+    val, test = (score_side(model, side, legend, learned) if side else None for side in (images.val, images.test))
     scores = model.predictor.finish("val", val.found if val else {}) | prefixed("test", test.found if test else {})
     verdict, suspects = report.judge(scores, false_alarms), [good.name(index) for index in fitted.suspects]
     if suspects:

@@ -47,7 +47,8 @@ class PooledProbe:
             self._unseen_mc[0, fold] = self._probe_without(fold).logits(labelled.subset(fold))
             self._unseen_mc[1, fold] = pool.logits(self._pool_head_without(fold), rows)
         if self.is_checked_m.any():
-            self.mixture = _best_mixture(*self._unseen_mc[:, self.is_checked_m], labelled.labels[self.is_checked_m])
+            probe_mc, pool_mc = self._unseen_mc[:, self.is_checked_m]
+            self.mixture = _best_mixture(probe_mc, pool_mc, labelled.labels[self.is_checked_m])
 
     @property
     def uses_pool(self) -> bool:

@@ -39,7 +39,8 @@ class Model:
         if not isinstance(image, list | tuple):
             return self([image])[0]
         assert self.head is not None
-        answers, size = [], self.predictor.batch_size
+        answers: list[Any] = []
+        size = self.predictor.batch_size
         for start in range(0, len(image), size):
             batch = [self.read(one) for one in image[start : start + size]]
             answers += map(self.head.answer, self.head.infer_each(self.encoder, self.predictor, batch))

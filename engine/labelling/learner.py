@@ -75,9 +75,9 @@ def _score(probe: PooledProbe, is_picked_m: np.ndarray) -> Metrics:
     folds = folds_of_unpicked(groups_m, is_picked_m, FOLDS) if is_picked_m.any() else probe.folds
     if not folds:
         return {}
-    right_m = probe.cross_validated_logits(folds).argmax(1) == labelled.labels
-    scored = (right_m.double().numpy(), labelled.labels.numpy(), groups_m)
-    return scores.accuracy(*(values_m[~is_picked_m] for values_m in scored), cross_validated=True)  # type: ignore[arg-type]
+    right_m = (probe.cross_validated_logits(folds).argmax(1) == labelled.labels).double().numpy()
+    fair_m = ~is_picked_m
+    return scores.accuracy(right_m[fair_m], labelled.labels.numpy()[fair_m], groups_m[fair_m], cross_validated=True)
 
 
 def _outlook(probe: PooledProbe, found: Metrics) -> list[str]:
@@ -107,9 +107,9 @@ def _doubts(probe: PooledProbe) -> list[Doubt]:
     logits_mc, labels_m = probe.unseen_logits(), probe.labelled.labels
     highest_m, likeliest_m = logits_mc.max(1)
     log_ratios_m = np.where(probe.is_checked_m, logits_mc.gather(1, labels_m[:, None])[:, 0] - highest_m, 0)
-    likeliest_m = np.where(probe.is_checked_m, likeliest_m, labels_m)
+    likelier_m = np.where(probe.is_checked_m, likeliest_m, labels_m)
     own_m = np.where(probe.is_checked_m, logits_mc.softmax(1).gather(1, labels_m[:, None])[:, 0], 1)
     return [
-        Doubt(int(probe.labelled.rows[place]), int(likeliest_m[place]), float(np.exp(log_ratios_m[place])))
+        Doubt(int(probe.labelled.rows[place]), int(likelier_m[place]), float(np.exp(log_ratios_m[place])))
         for place in np.lexsort((own_m, log_ratios_m))
     ]

@@ -74,7 +74,9 @@ class _LeftOnDisk(np.ndarray):
 
     def __getitem__(self, index: Any) -> Any:
         whole_nd = np.asarray(self)
-        if self.mapping is None or not (isinstance(index, slice | np.ndarray) and np.ndim(index) <= 1):
+        if self.mapping is None or not (
+            isinstance(index, slice) or (isinstance(index, np.ndarray) and index.ndim <= 1)
+        ):
             return whole_nd[index]
         rows = np.arange(len(self))[index]
         copied_rd = np.empty((len(rows), *self.shape[1:]), self.dtype)
@@ -89,6 +91,8 @@ class Pool:
 
     Only the master has the features.
     """
+
+    _rows_by_name: dict[str, int]  # filled when it is first needed
 
     def __init__(
         self,
@@ -189,7 +193,7 @@ class Pool:
     def _index(self, source: Source) -> None:
         self.source = source
         self._rows = {file: row for row, file in enumerate(source.files()) if file}
-        self._rows_by_name: dict[str, int] = {}
+        self._rows_by_name = {}
 
     def _find_among_offered(self, listed: Sequence[Source]) -> tuple[list[Source], list[np.ndarray]]:
         """The sources that make up the pool, and the rows that the images of `listed` have in it."""

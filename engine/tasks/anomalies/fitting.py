@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ class PatchReader:
         if index in self.kept:
             return self.kept[index]
         image_hwc = self.predictor.pixel_format.convert(self.source.read(index))
-        found = []
+        found: list[Any] = []
         for batch in tiles.batches_of_tiles(self.predictor, image_hwc, self.window):
             features_bdhw = tiles.tile_logits(self.network, self.predictor, batch).cpu()
             if not features_bdhw.isfinite().all():

@@ -99,5 +99,6 @@ def score_side(
     else:
         good, good_scores_n = learned
         both = ((scores_n, good_scores_n), (is_defective_n, np.zeros(len(good), bool)), map(groups_of, (source, good)))
-        found = scoring.image_scores(*(np.concatenate([*pair]) for pair in both), counts_false_alarms=False)
+        scores_m, is_defective_m, groups_m = (np.concatenate([*pair]) for pair in both)
+        found = scoring.image_scores(scores_m, is_defective_m, groups_m, counts_false_alarms=False)
     return ScoredSide(source, scores_n, is_defective_n, found | of_pixels)

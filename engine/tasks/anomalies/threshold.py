@@ -41,7 +41,8 @@ def conformal_threshold(scores_n: np.ndarray, groups_n: np.ndarray, false_alarms
     order_n = np.argsort(-scores_n)
     groups_above_n = np.cumsum(1 / sizes_g[numbers_n[order_n]])
     allowed = false_alarms * (len(sizes_g) + 1) - 1
-    return float(scores_n[order_n[min(np.count_nonzero(groups_above_n <= allowed + 1e-9), len(order_n) - 1)]])
+    place = int(np.count_nonzero(groups_above_n <= allowed + 1e-9))
+    return float(scores_n[order_n[min(place, len(order_n) - 1)]])
 
 
 def find_suspects(scores_n: np.ndarray) -> np.ndarray:

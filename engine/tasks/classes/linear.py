@@ -82,7 +82,7 @@ def fit_linear(
             pool = Pool(train.features_nd) if len(train.rows) < len(readable_n) else None
             found = fit_on_features(train, classes, val, folds, pool)
         is_scored_n = np.isin(scored_n, split.cross_validated_rows()) if split.folds else np.ones(len(scored_n), bool)
-        logits_nc, guesses_fn = None if found.logits_nc is None else found.logits_nc[is_scored_n], None
+        logits_nc, guesses_fn = None if found.logits_nc is None else found.logits_nc[is_scored_n.tolist()], None
         if found.guesses_fn is not None:
             guesses_fn = np.full((len(found.guesses_fn), len(images)), -1)
             guesses_fn[:, readable_n] = found.guesses_fn
