@@ -46,8 +46,8 @@ def task_of(weights: Weights) -> ModelTask:
     """The one that the head of these weights is for."""
     if not weights.task or not weights.head:
         raise UserError(
-            f"There is no classifier in {weights.origin}. Make one with linear --out or finetune, or another model with "
-            "segment, detect or anomaly, and give that."
+            f"There is no classifier in {weights.origin}. Make one with linear --out or finetune, or another model "
+            "with segment, detect or anomaly, and give that."
         )
     if weights.task not in ALL_TASKS:
         raise UserError(f"{weights.origin} is a model for '{weights.task}', which this Diptych lacks. Upgrade Diptych.")
