@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from box_files import make_boxed
 from PIL import Image
 from test_weights import make_run
 
@@ -25,6 +26,7 @@ CALLS = {
         {"data_path": "DATA", "init_weight": "W", "good_class": "a", "false_alarms": 0.2, "out": "OUT/head.pth"}
     ],
     "segment": [{"data_path": "MASKED", "exp_dir": "OUT/run", **TRAINING}],
+    "detect": [{"data_path": "BOXED", "exp_dir": "OUT/run", **TRAINING}],
     "select": [{"data_path": "DATA", "init_weight": "W", "count": 2, "out": "OUT/next.csv"}],
     "compare": [{"data_path": "DATA", "init_weight": "W", "out": "OUT/page.html"}],
     "embed": [{"data_path": "DATA", "init_weight": "W", "out": "OUT/features.npz", "exp_dir": "OUT/scores"}],
@@ -53,9 +55,10 @@ def places(tmp_path_factory):
     make_run(folder / "classifier", classes=["a", "b"], pixel_range=None)
     make_run(folder / "resnet", "resnet18")
     masked = make_masked(folder / "masked", 6)
+    make_boxed(folder / "boxed", 6)
     diptych.segment(exp_dir=folder / "segmenter", data_path=masked, **TRAINING)
     weights = {"W": folder / "classifier", "RESNET": folder / "resnet", "SEGMENTER": folder / "segmenter"}
-    return {"DATA": make_images(folder / "data", 6), "MASKED": masked, **weights}
+    return {"DATA": make_images(folder / "data", 6), "MASKED": masked, "BOXED": folder / "boxed", **weights}
 
 
 def test_every_command_has_its_calls():

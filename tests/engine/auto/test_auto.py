@@ -162,7 +162,7 @@ def test_bad_requests_are_refused_and_nothing_is_written(images, blind, tmp_path
         ({"base_lr": 0.1}, "auto does not use --base_lr"),
         ({"init_weight": "nowhere"}, "does not exist"),
         ({"eval_path": images / "val/a"}, "has no labels"),
-        ({"eval_path": make_images(tmp_path / "few", 1)}, "two or more images in each"),
+        ({"eval_path": make_images(tmp_path / "few", 1)}, "two or more readable images in each"),
     ]:
         with pytest.raises(diptych.UserError, match=message):
             diptych.auto(**base | changes)

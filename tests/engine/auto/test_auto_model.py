@@ -75,3 +75,15 @@ def test_a_speed_out_of_reach_is_refused_before_anything_is_written(data, tmp_pa
     assert not (tmp_path / "run").exists()
     words = ("auto", "--data_path", data[0], "--budget_minutes", 9, "--min_speed", 9, "--exp_dir", tmp_path)
     assert "takes --labels" in refused(*words)
+
+
+def test_a_number_gives_a_model_of_the_number(data, teacher, tmp_path):
+    rows = (
+        f"{image},{10 * (image.parent.name == 'b') + int(image.stem) / 50}" for image in sorted(data[0].glob("*/*"))
+    )
+    (tmp_path / "weights.csv").write_text("\n".join(["path,weight", *rows][:-4]))
+    auto((data[0], tmp_path / "weights.csv"), teacher, tmp_path / "run", "--min_speed", 3000)
+    scores = diptych.report(exp_dir=tmp_path / "run").scores
+    assert scores["val_mae"] < scores["val_constant_mae"] and scores["images_per_sec"] == 4000
+    light, heavy = diptych.load_model(tmp_path / "run")([data[0] / "a/023.png", data[0] / "b/023.png"])
+    assert light.value < heavy.value

@@ -260,4 +260,5 @@ def test_the_commands_of_its_page_learn_from_few_masks(tmp_path, monkeypatch):
     )
     assert (found == truth).mean() > 0.9
     tints = [(overlay - 0.55 * image)[found == number] for number in range(3)]
-    assert max(np.ptp(tint, axis=0).max() for tint in tints) < 1.01 and len({round(t[0, 0]) for t in tints}) == 3
+    assert max(np.ptp(tint, axis=0).max() for tint in tints) < 1.01  # one tint for each class, to the rounding
+    assert len({tuple(tint[0].round()) for tint in tints}) == 3
