@@ -1,26 +1,23 @@
-"""`linear` against `finetune`, `select` against chance, and ONNX against `predict`.
+"""`linear` against `finetune`, and ONNX against `predict`.
 
-    python benchmarks/to_a_model.py OUT EUROSAT BLOOD [--only finetune select onnx] [--init_weight W] [--input_size N]
+    python benchmarks/to_a_model.py OUT EUROSAT BLOOD [--only finetune onnx] [--init_weight W] [--input_size N]
 
 A set is a folder with train/ and val/. Every score is the top-1 on val/. A finetuning run's is that of its last step,
-which chose nothing. `select` is given train/ without its labels, and the classifier is `linear`'s.
+which chose nothing.
 """
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 from typing import Any
 
 import measure
 import numpy as np
-from few_label_score import RESNET, write_list
+from few_label_score import RESNET
 from PIL import Image
 
 import diptych
-from diptych.engine.evaluation.probe import Examples, fit_head
 
-CHOSEN, OFFERED, DRAWS = 50, 1500, 10
 ONNX_IMAGES = 300
 
 
@@ -34,31 +31,6 @@ def finetune_against_linear(data: Path, folder: Path, weights: dict[str, Any]) -
         seconds = time.monotonic() - started
         lines.append(f"{labels} labels a class: linear {linear.top1:.1f}, finetune {top1:.1f} in {seconds:.0f} s")
     return lines
-
-
-def select_against_chance(data: Path, folder: Path, weights: dict[str, Any]) -> list[str]:
-    """Each draw offers other images of train/, so that the draws of `select` differ as those of chance do."""
-    train, val = (diptych.embed(data_path=data / side, resize="squash", **weights) for side in ("train", "val"))
-    scored = Examples.of(val.features, val.labels, None, len(val.classes))
-    everything = Examples.of(train.features, train.labels, None, len(train.classes))
-    files = [data / "train" / path for path in train.paths]
-
-    def score(rows: np.ndarray) -> float:
-        predicted_n = fit_head(everything.subset(rows)).head.logits(scored).argmax(1)
-        return 100 * (predicted_n == scored.labels).double().mean().item()
-
-    scores = []
-    for seed in range(DRAWS):
-        offered = np.random.default_rng(seed).permutation(len(files))[:OFFERED]
-        pool = write_list(folder / f"pool{seed}.csv", [files[row] for row in offered], with_labels=False)
-        chosen = diptych.select(data_path=pool, count=CHOSEN, seed=seed, **weights).paths
-        scores.append((score(np.array([files.index(Path(path)) for path in chosen])), score(offered[:CHOSEN])))
-    ours, chance = zip(*scores)
-    gains = [one - other for one, other in scores]
-    return [
-        f"{CHOSEN} labels: select {statistics.fmean(ours):.1f}, random {statistics.fmean(chance):.1f}; "
-        f"gain {statistics.fmean(gains):+.1f} ± {2.26 * statistics.stdev(gains) / DRAWS**0.5:.1f}"
-    ]
 
 
 def onnx_against_predict(data: Path, folder: Path, weights: dict[str, Any]) -> list[str]:
@@ -82,7 +54,7 @@ def onnx_against_predict(data: Path, folder: Path, weights: dict[str, Any]) -> l
     return [f"ONNX: {differing} of {len(theirs_nc)} labels differ, and probabilities by at most {largest:.1e}"]
 
 
-PARTS = {"finetune": finetune_against_linear, "select": select_against_chance, "onnx": onnx_against_predict}
+PARTS = {"finetune": finetune_against_linear, "onnx": onnx_against_predict}
 
 
 def main() -> None:

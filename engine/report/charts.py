@@ -147,7 +147,7 @@ def _render(draw: Callable[[Any], None], x_label: str) -> str:
         draw(axes)
         axes.locator_params("y", nbins=5)
         axes.set_xlabel(x_label, color=GREY, labelpad=2)
-        axes.tick_params(length=0, colors=GREY)
+        axes.tick_params(which="both", length=0, pad=3.5, colors=GREY)
         axes.grid(axis="y", color="#eef0f3")
         axes.spines[["top", "right", "left"]].set_visible(False)
         buffer = io.StringIO()
