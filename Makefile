@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: setup demo test test-quick test-lowest test-gpu check-gpu lint
+.PHONY: setup demo test test-all test-quick test-lowest test-gpu check-gpu lint
 
 setup: $(VENV)/.ready
 
@@ -17,6 +17,10 @@ demo: setup
 	$(BIN)/python main.py --config demo --exp_dir runs/demo
 
 test: setup
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow"
+
+# Also every method where `test` tries a few, and the rehearsal of `check-gpu`.
+test-all: setup
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # Under two minutes on two cores: the mathematics, the readers, the stored formats, and the main commands end to end.

@@ -37,6 +37,12 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+def slow_except(cases, *quick):
+    """Parameters of which `make test` runs the `quick` ones, and `make test-all` the others too."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
 def pytest_collection_finish():
     gc.freeze()  # the imports' million objects need no collecting
 
@@ -86,11 +92,12 @@ class Launch:
 
 
 def _main(argv, before=None):
-    """Drawing the charts would be a third of a tiny run's time, so only commands in the tests' own process do it."""
+    """Drawing the charts would be a third of a tiny run's time, so a forked command does it only on request."""
     from diptych.__main__ import main
     from diptych.engine.report import charts
 
-    charts._render = lambda draw, x_label: "<svg></svg>"
+    if not os.environ.get("DIPTYCH_TEST_CHARTS"):
+        charts._render = lambda draw, x_label: "<svg></svg>"
     if before:
         before()
     return main(argv)

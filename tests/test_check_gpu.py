@@ -4,11 +4,13 @@ import subprocess
 import sys
 
 import check_gpu
+import pytest
 
 from conftest import ROOT
 from diptych.models.methods import METHODS
 
 
+@pytest.mark.slow
 def test_the_rehearsal_passes_every_check_and_writes_its_page(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/check_gpu.py", "--rehearse", "--out", tmp_path / "page.html"]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -13,7 +13,7 @@ from PIL import Image
 from test_decode import KINDS, RGB
 from test_sources import write_shards
 
-from conftest import TINY, assert_same_run, losses, make_images, refused, run_main, run_ranks
+from conftest import TINY, assert_same_run, losses, make_images, refused, run_main, run_ranks, slow_except
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.loader import make_loader
 from diptych.data.pixels import PixelFormat
@@ -41,7 +41,9 @@ def visit(paths, stream):
     return [batch.indices.tolist() for batch in itertools.islice(loader, 10)]
 
 
-@pytest.mark.parametrize("kind", ["folder", "several", "list", "shards", "streamed", "packed"])
+@pytest.mark.parametrize(
+    "kind", slow_except(["folder", "several", "list", "shards", "streamed", "packed"], "several", "streamed")
+)
 def test_two_ranks_visit_each_image_once_an_epoch_and_resume_exactly(kind, images, tmp_path):
     paths = make_source(kind, images, tmp_path)
     epochs = np.hstack(run_ranks(visit, 2, paths, kind == "streamed")).reshape(2, 40)  # of 44 images

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from conftest import TINY, TINY_VIT, losses, make_masked, method_flags, refused, run_main
+from conftest import TINY, TINY_VIT, losses, make_masked, method_flags, refused, run_main, slow_except
 from diptych.engine.training.step import Stepper
 from diptych.models.backbones.encoders import skeleton
 from diptych.models.backbones.raw_pixels import RawPixels
@@ -22,7 +22,9 @@ def on_mps(*args):
     return run_main(*args, before=fake_mps.use_it).output
 
 
-@pytest.mark.parametrize("words", [*METHODS, "moco --opt muon", "dino --lora_rank 2 --accum_steps 2"])
+@pytest.mark.parametrize(
+    "words", slow_except([*METHODS, "moco --opt muon", "dino --lora_rank 2 --accum_steps 2"], "moco", "spark", "dino")
+)
 def test_a_method_trains_and_resumes_with_the_cpus_losses(words, images, teacher, tmp_path):
     flags = (*TINY, *FP32, *method_flags(words, teacher), "--data_path", images, "--max_steps", 2)
     run_main(*flags, "--exp_dir", tmp_path / "cpu")

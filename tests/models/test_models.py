@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from conftest import resolved, run_ranks
+from conftest import resolved, run_ranks, slow_except
 from diptych.engine.tasks import get_task
 from diptych.engine.training.build import build_encoder, build_method
 from diptych.models.backbones.encoders import get_encoder
@@ -193,7 +193,7 @@ def test_each_view_has_its_own_batch_norm_groups():
     assert not first & second
 
 
-@pytest.mark.parametrize("name", ["moco", "mocov3", "byol", "simclr", "vicreg"])
+@pytest.mark.parametrize("name", slow_except(["moco", "mocov3", "byol", "simclr", "vicreg"], "simclr"))
 def test_the_networks_compile_to_one_graph_with_the_same_results(name):
     torch._dynamo.reset()
     method, views = tiny_method(name, precision="fp64"), list(torch.randn(2, 4, 3, 8, 8, dtype=torch.float64))

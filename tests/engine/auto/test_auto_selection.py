@@ -87,6 +87,6 @@ def test_the_verdict_leads_with_the_users_other_choice(download, pixels, chosen,
     candidates = {kind: candidate("scratch", 0, 0, kind=kind)[0] for kind in ("download", "trained")}
     candidates["download"].source = "hf:x"
     search = Search({}, candidates=list(candidates.values()), chosen={candidates[chosen].name: 1}, scores=scores)
-    search.probe = {"labels": LABELS.tolist()}
+    search.probe, search.finished = {"labels": LABELS.tolist()}, True
     verdict = judge_search(Path("run"), search)
     assert verdict.kind == kind and words in verdict.headline

@@ -189,7 +189,8 @@ def test_what_is_no_run_or_is_damaged_is_refused(tmp_path):
     assert not (tmp_path / "report.html").exists()
 
 
-def test_a_stopped_run_without_labels_leaves_a_report_that_the_command_draws_again(tmp_path):
+def test_a_stopped_run_without_labels_leaves_a_report_that_the_command_draws_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("DIPTYCH_TEST_CHARTS", "1")
     data, run = make_images(tmp_path / "data", 20, classes=()), tmp_path / "run"
     run_main("--exp_dir", run, "--data_path", data, *TINY, "--max_steps", 9, "--stop_after_steps", 4, "--eval_every", 2)
     text = Page(run).text

@@ -9,7 +9,7 @@ import yaml
 from test_transformers_weights import save_model
 
 import diptych
-from conftest import TINY, assert_same_run, checkpoint, make_images, method_flags, refused, rows, run_main
+from conftest import TINY, assert_same_run, checkpoint, make_images, method_flags, refused, rows, run_main, slow_except
 from diptych.models.methods import METHODS
 
 
@@ -75,7 +75,7 @@ def test_low_rank_updates_change_query_and_value_by_that_rank_and_are_merged(vit
     assert [int(torch.linalg.matrix_rank(update, atol=1e-6)) for update in updates] == [2, 0, 2]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", slow_except(METHODS, "moco", "dino", "mae"))
 def test_every_method_trains_low_rank_updates_and_saves_a_plain_network(method, images, teacher, tmp_path):
     flags = (*TINY, *method_flags(method, teacher), "--data_path", images, "--max_steps", 3)
     run_main(*flags, "--lora_rank", 2, "--exp_dir", tmp_path, ranks=2)

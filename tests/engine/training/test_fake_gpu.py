@@ -6,7 +6,7 @@ import fake_gpu
 import pytest
 import torch
 
-from conftest import TINY, TINY_VIT, make_masked, method_flags, run_main
+from conftest import TINY, TINY_VIT, make_masked, method_flags, run_main, slow_except
 from diptych.configs.settings import UserFlags
 from diptych.engine.resolve.resume import resumed_settings
 from diptych.engine.store.run.checkpoint import load_checkpoint
@@ -37,7 +37,7 @@ def take_a_step(folder):
             return stepper.train_step(1, *feed(batch))
 
 
-@pytest.mark.parametrize("words", [*METHODS, *VARIANTS])
+@pytest.mark.parametrize("words", slow_except([*METHODS, *VARIANTS], "moco", "spark", "dino", "mae"))
 def test_a_methods_step_stays_on_the_device_and_never_waits(words, images, teacher, tmp_path):
     flags = (*method_flags(words, teacher), "--views_on", "device", "--precision", "fp32", "--stop_after_steps", 0)
     run_main(*TINY, *flags, "--data_path", images, "--exp_dir", tmp_path)

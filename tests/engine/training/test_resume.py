@@ -5,11 +5,24 @@ import shutil
 import pytest
 import torch
 
-from conftest import ROOT, TINY, assert_same_run, checkpoint, losses, make_images, method_flags, refused, rows, run_main
+from conftest import (
+    ROOT,
+    TINY,
+    assert_same_run,
+    checkpoint,
+    losses,
+    make_images,
+    method_flags,
+    refused,
+    rows,
+    run_main,
+    slow_except,
+)
 from diptych.models.methods import METHODS
 
 FINETUNE = "finetune --mixup 0.5 --cutmix 1 --dp 0.2 --ema 0.9 --erase_p 0.5 --auto_augment rand-m9 --layer_decay 0.8"
 VARIANTS = ("dino --ibot 1 --koleo 0.1", "distill --teacher_cache false")
+OPTIMIZERS = ("moco --opt sgd", "moco --opt lars", "moco --opt muon")
 
 
 @pytest.fixture
@@ -27,7 +40,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "words", [*METHODS, *VARIANTS, "moco --opt sgd", "moco --opt lars", "moco --opt muon", FINETUNE]
+    "words", slow_except([*METHODS, *VARIANTS, *OPTIMIZERS, FINETUNE], "moco", "spark", "dino", "distill", FINETUNE)
 )
 def test_two_ranks_resume_mid_epoch_with_other_workers_to_the_same_bits(words, run, teacher):
     flags = () if words == FINETUNE else method_flags(words, teacher)
@@ -42,7 +55,7 @@ def test_four_ranks_resume_to_the_same_bits(run):
     assert_same_run(run("whole", ranks=4), run("parts", ranks=4))
 
 
-@pytest.mark.parametrize("words", [*METHODS, *VARIANTS])
+@pytest.mark.parametrize("words", slow_except([*METHODS, *VARIANTS], "moco", "simclr", "mae", "lejepa", VARIANTS[0]))
 def test_in_fp64_one_rank_and_two_give_the_same_run(words, run, teacher):
     flags = (*method_flags(words, teacher), "--precision", "fp64", "--bn_group_size", 4)  # groups of 2 amplify rounding
     if words == "barlowtwins":  # its last bias has no gradient but rounding, which AdamW would scale up
