@@ -95,11 +95,11 @@ class Source:
         }
         return replace(self, rows=self.rows[indices], groups=groups, picked=picked, **known)
 
-    def at_most(self, count: int | None) -> "Source":
-        """A random part, in order. It is always the same, and part of every larger one."""
+    def at_most(self, count: int | None, seed: int = 0) -> "Source":
+        """A random part, in order. It follows from the seed alone, and is part of every larger one."""
         if count is None or count >= len(self):
             return self
-        return self.subset(np.sort(np.random.default_rng(0).permutation(len(self))[:count]))
+        return self.subset(np.sort(np.random.default_rng(seed).permutation(len(self))[:count]))
 
     def is_picked(self) -> np.ndarray:
         return np.zeros(len(self), bool) if self.picked is None else self.picked

@@ -19,7 +19,7 @@ from diptych.engine.inference.building import load_frozen, open_weights
 from diptych.engine.labelling import list_file, selections
 from diptych.engine.labelling.learner import Learner
 from diptych.engine.labelling.list_file import ListFile
-from diptych.engine.labelling.pool import Pool, at_most, open_lists
+from diptych.engine.labelling.pool import Pool, open_lists
 from diptych.engine.results import Selection
 from diptych.engine.store.outputs import Output
 from diptych.engine.store.weights import seeing_whole_images
@@ -98,7 +98,7 @@ def _open_for_choosing(data: DataSettings, has_labels_flag: bool, count: int, se
         else:
             offered = offered.subset(np.flatnonzero(offered.labels < 0))
     _require_enough(len(offered), count)
-    return _Images(offered, listed, [at_most(side, MOST_HELD_OUT, seed) for side in held_out])
+    return _Images(offered, listed, [side.at_most(MOST_HELD_OUT, seed) for side in held_out])
 
 
 def _open_for_doubts(data: DataSettings) -> _Images:

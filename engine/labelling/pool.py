@@ -43,10 +43,6 @@ _COPY = re.compile(r"(?P<name>[0-9a-f]{12})(?P<pixels>[0-9a-f]{16})\.(png|tif)")
 Report = Callable[[str, int, int], None]  # of a step at the start, with the images that are done and their total
 
 
-def at_most(source: Source, count: int, seed: int) -> Source:
-    return source.subset(np.sort(np.random.default_rng(seed).permutation(len(source))[:count]))
-
-
 def open_lists(data: DataSettings, paths: Sequence[str]) -> Splits:
     """Images with classes. Collective."""
     splits = open_labels(data, paths)
@@ -107,7 +103,7 @@ class Pool:
             log.info(f"Choosing among {MOST_LOOKED_AT:,} of the {len(offered):,} images, drawn by --seed.")
         self.pixel_format, self.transform = model.predictor.pixel_format, model.predictor.transform
         self._reading = threading.Lock()  # neither the decoders nor the stores are made for several threads
-        self._index(at_most(offered, MOST_LOOKED_AT, seed))
+        self._index(offered.at_most(MOST_LOOKED_AT, seed))
 
         report("Looking for copies", 0, 0)
         parts, listed_rows = self._find_among_offered(listed)

@@ -17,6 +17,7 @@ from diptych.data.boxes.stored import CROWD, PLAIN, STEPS
 from diptych.data.views.with_boxes import PADDING, UNLABELLED
 from diptych.engine.inference.boxes import candidates, suppress
 from diptych.engine.tasks.boxes.loss import box_losses
+from diptych.engine.tasks.shared.layers import conv_block
 from diptych.models.backbones.description import Description
 from diptych.models.backbones.features import feature_maps, map_widths
 from diptych.models.methods.base import Encodings, Inputs, Metrics, SizeRule
@@ -55,20 +56,20 @@ class Pyramid(nn.Module):
         self.finer = sum(stride < STRIDE for stride in strides)  # how many of the maps
         if self.is_vit or not self.finer:
             self.detail = nn.Sequential(
-                *(_conv_block(*pair, stride=2) for pair in ((channels, 16), (16, 32), (32, WIDTH)))
+                *(conv_block(*pair, stride=2) for pair in ((channels, 16), (16, 32), (32, WIDTH)))
             )
         else:
             step = STRIDE // strides[self.finer - 1]
-            self.detail = nn.Sequential(_conv_block(widths[self.finer - 1], WIDTH, side=step + 1, stride=step))
+            self.detail = nn.Sequential(conv_block(widths[self.finer - 1], WIDTH, side=step + 1, stride=step))
         coarse = [sum(widths)] if self.is_vit else widths[self.finer :]
-        self.laterals = nn.ModuleList(_conv_block(width, WIDTH, side=1) for width in coarse)
+        self.laterals = nn.ModuleList(conv_block(width, WIDTH, side=1) for width in coarse)
         # The map that lies on the cells' own grid needs no block of its own.
         self.blocks = nn.ModuleList(
-            nn.Identity() if stride == STRIDE else _conv_block(WIDTH, WIDTH) for stride in strides[self.finer :] or [0]
+            nn.Identity() if stride == STRIDE else conv_block(WIDTH, WIDTH) for stride in strides[self.finer :] or [0]
         )[: len(coarse)]
-        self.fuse = _conv_block(WIDTH, WIDTH)
-        self.classify = nn.Sequential(_conv_block(WIDTH, WIDTH), _output(classes, math.log(FIRST_CONFIDENCE)))
-        self.locate = nn.Sequential(_conv_block(WIDTH, WIDTH), _output(4, 0.0))
+        self.fuse = conv_block(WIDTH, WIDTH)
+        self.classify = nn.Sequential(conv_block(WIDTH, WIDTH), _output(classes, math.log(FIRST_CONFIDENCE)))
+        self.locate = nn.Sequential(conv_block(WIDTH, WIDTH), _output(4, 0.0))
 
     def forward(self, images_bchw: Tensor, maps: list[Tensor]) -> tuple[Tensor, Tensor]:
         """For each cell, row by row: its box in the input's pixels, and a logit for each class."""
@@ -170,11 +171,6 @@ def cell_centres(grid: Any, like: Tensor) -> Tensor:
 def _by_cell(x_bchw: Tensor) -> Tensor:
     """In float32 or better, since half precision cannot tell neighbouring pixels apart."""
     return x_bchw.permute(0, 2, 3, 1).flatten(1, 2).to(torch.promote_types(x_bchw.dtype, torch.float32))
-
-
-def _conv_block(before: int, after: int, side: int = 3, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(before, after, side, stride, padding=side // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
 
 
 def _output(width: int, bias: float) -> nn.Module:

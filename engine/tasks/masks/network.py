@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from diptych.configs.errors import UserError
 from diptych.data.masks.legend import VOID
 from diptych.engine.tasks.masks.mixing import UNLABELLED
+from diptych.engine.tasks.shared.layers import conv_block
 from diptych.models.backbones.description import Description
 from diptych.models.backbones.features import feature_maps, map_widths
 from diptych.models.methods.base import Encodings, Inputs, Metrics, SizeRule
@@ -39,16 +40,16 @@ class Decoder(nn.Module):
         super().__init__()
         if not (widths := map_widths(encoder)):
             raise UserError(f"{encoder.description.name} has no feature maps to segment by. Use a ResNet or a ViT.")
-        self.detail = _conv_block(channels, DETAIL_WIDTH, stride=2)
+        self.detail = conv_block(channels, DETAIL_WIDTH, stride=2)
         self.coarse_detail = None
         if encoder.description.family == "vit":
-            self.coarse_detail = _conv_block(DETAIL_WIDTH, 2 * DETAIL_WIDTH, stride=2)
+            self.coarse_detail = conv_block(DETAIL_WIDTH, 2 * DETAIL_WIDTH, stride=2)
             widths = [2 * DETAIL_WIDTH, *widths]
         self.context = nn.Linear(encoder.feature_width, WIDTH)
-        self.laterals = nn.ModuleList(_conv_block(width, WIDTH, side=1) for width in widths)
-        self.blocks = nn.ModuleList(_conv_block(WIDTH, WIDTH) for _ in widths)
+        self.laterals = nn.ModuleList(conv_block(width, WIDTH, side=1) for width in widths)
+        self.blocks = nn.ModuleList(conv_block(WIDTH, WIDTH) for _ in widths)
         self.narrow = nn.Conv2d(WIDTH, 2 * DETAIL_WIDTH, 1)
-        self.refine = _conv_block(3 * DETAIL_WIDTH, 2 * DETAIL_WIDTH)
+        self.refine = conv_block(3 * DETAIL_WIDTH, 2 * DETAIL_WIDTH)
         self.classify = nn.Conv2d(2 * DETAIL_WIDTH, classes, 1)
 
     def forward(self, images_bchw: Tensor, vector_bd: Tensor, maps: list[Tensor]) -> Tensor:
@@ -140,11 +141,6 @@ def mask_losses(logits_bchw: Tensor, masks_bhw: Tensor) -> tuple[Tensor, Tensor]
     present_bc = true_bc > 0
     dice_loss_b = ((1 - dice_bc) * present_bc).sum(1) / present_bc.sum(1).clamp(min=1)
     return cross_entropy_b.mean(), dice_loss_b.mean()
-
-
-def _conv_block(before: int, after: int, side: int = 3, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(before, after, side, stride, padding=side // 2, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(after), nn.ReLU(inplace=True))
 
 
 def _enlarged(x_bchw: Tensor, like_bchw: Tensor) -> Tensor:
