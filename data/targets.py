@@ -213,7 +213,7 @@ def _read_targets(data: DataSettings, kind: str) -> Splits:
 
 
 def _open_targets(data: DataSettings, paths: Sequence[str], flag: str) -> Splits:
-    splits = open_labels(data, paths)
+    splits = open_labels(data, paths) if paths == data.labels else open_images(data, paths)
     if splits.all.targets is None:
         raise TooFewLabels(
             f"No image of {flag} has {IN_WORDS[str(data.target)]}. List the images in a CSV file, and name the column "

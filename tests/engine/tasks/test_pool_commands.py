@@ -89,3 +89,10 @@ def test_labels_take_their_groups_from_a_column_that_only_the_pool_has(data, tmp
     settings = DataSettings(data_path=(str(tmp_path / "pool.csv"),), labels=(str(labels),), group_column="slide")
     split = split_for_scoring(read_classes(settings), settings, 0, may_cross_validate=True)
     assert (len(split.train), len(split.pool), len(set(split.train.groups))) == (18, 72, 3)
+
+
+def test_a_mistyped_group_column_is_refused_for_a_number_too(data, tmp_path):
+    rows = (f"{image},{number / 7},{number % 9}" for number, image in enumerate(sorted(data[0].glob("*/*"))))
+    (tmp_path / "list.csv").write_text("\n".join(["path,weight,slide", *rows]))
+    with pytest.raises(diptych.UserError, match="--group_column slied"):
+        diptych.linear(data_path=tmp_path / "list.csv", init_weight="pixels", target="number", group_column="slied")
