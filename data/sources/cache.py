@@ -15,7 +15,7 @@ import platformdirs
 from diptych import dist
 from diptych.data.sources.index import FORMAT_VERSION, Index, stamp, strings
 
-RULES_VERSION = 7  # raise it when a scan would read the same files otherwise, so that no cached index is used
+RULES_VERSION = 8  # raise it when a scan would read the same files otherwise, so that no cached index is used
 CACHE_FROM = 1000  # images; fewer are scanned faster than a cache is checked
 SIZES_CHECKED = 5000  # a file replaced in place leaves no trace on its folder, and asking for every file is a full scan
 SETTLING_NS = 2 * 10**9  # a second change within one tick of a coarse clock would leave the stamps as they are

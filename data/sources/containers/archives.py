@@ -16,7 +16,7 @@ from diptych.data.sources.containers.members import NOWHERE, STORED, Member, Uns
 from diptych.data.sources.containers.sidecars import Sidecars
 from diptych.data.sources.index import TRAIN, IndexBuilder
 from diptych.data.sources.options import Options
-from diptych.data.sources.tables.cells import Labels
+from diptych.data.sources.tables.cells import Labels, Sides
 
 MAX_NESTING = 4  # archives, counting the outermost. ImageNet's download has two
 _MAX_COVERS = 2  # so few images beside inner archives are cover pictures
@@ -40,7 +40,7 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
         scan.sidecars.check_columns()
     index = scan.builder.finish()
     index.meta |= {"shards": list(paths), **scan.labels.stated()}
-    for note in scan.labels.describe():
+    for note in [*scan.labels.describe(), *scan.sides.describe()]:
         index.note(f"{paths[0]}: {note}")
     if (index.arrays["checksums"] < 0).all():
         for key in _ZIP_COLUMNS:
@@ -48,6 +48,7 @@ def list_archives(root: str, paths: Sequence[str], options: Options) -> Listing:
     return Listing(
         index,
         labels_from="the label file beside each image" if index.meta["classes"] else "",
+        splits_from=scan.splits_from,
         groups_from=f"the field '{scan.sidecars.group_key}'" if scan.sidecars.group_key else "the samples' keys",
         groups_may_be_labels=scan.sidecars.group_may_be_label,
         containers=scan.containers,
@@ -75,7 +76,8 @@ class _Scan:
     def __init__(self, root: str, options: Options) -> None:
         self.root, self.encoding = root, options.encoding
         self.builder = IndexBuilder("shards", root, ("shards", "offsets", "companions", *_ZIP_COLUMNS))
-        self.sidecars, self.labels = Sidecars(options), Labels()
+        self.sidecars, self.labels, self.sides = Sidecars(options), Labels(), Sides()
+        self.splits_from = ""
         self.containers: set[str] = set()
         self.metadata: dict[str, tuple[int, Member]] = {}
         self.other_tables: list[str] = []
@@ -115,7 +117,10 @@ class _Scan:
             except ValueError:
                 self.builder.leave_out(1, "file", "damaged in the archive", name)
         self.sidecars.find_group_key()
-        for member, sample in zip(images, self.sidecars.samples([member.name for member in images])):
+        samples = list(self.sidecars.samples([member.name for member in images]))
+        if self.sides.understands(self.sidecars.split_key, (sample.split for sample in samples)):
+            self.splits_from = f"the field '{self.sidecars.split_key}'"
+        for member, sample in zip(images, samples):
             place = {
                 "shards": number,
                 "offsets": member.offset,
@@ -125,7 +130,8 @@ class _Scan:
             place |= {"packed_sizes": member.packed_size, "checksums": member.checksum}
             label = self.labels.clean(sample.label)
             group = sample.group or (sample.shared_key and f"{archive.name}/{sample.shared_key}")
-            self.builder.add(f"{archive.name}/{member.name}", member.size, label, TRAIN, group, **place)
+            side = self.sides.of(sample.split) if self.splits_from else TRAIN
+            self.builder.add(f"{archive.name}/{member.name}", member.size, label, side, group, **place)
         if damage:
             self.builder.note(describe_damage(path, damage, len(images)))
         self.add_inner_archives(file, number, archive, inner, len(images), depth)

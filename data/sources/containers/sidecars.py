@@ -14,6 +14,7 @@ from diptych.data.sources.index import Index
 from diptych.data.sources.options import Options
 from diptych.data.sources.tables.cells import NO_LABEL, as_text
 from diptych.data.sources.tables.class_columns import flag_value
+from diptych.data.sources.tables.header import SPLIT_HEADERS
 from diptych.data.sources.tables.identities import find_group_column, names_identity
 from diptych.data.sources.tables.text import decode_text
 from diptych.data.sources.values.labels import Flags
@@ -29,6 +30,7 @@ class Sample(NamedTuple):
 
     label: str | Flags
     group: str
+    split: str  # in lower case
     shared_key: str  # if the sample has several pictures, as `0.left.jpg` and `0.right.jpg`
     is_companion: bool  # it only goes with the sample's picture, as `0.depth.png` goes with `0.jpg`
 
@@ -44,7 +46,7 @@ class Sidecars:
         self.has_flags = len(options.label_columns) > 1  # a field of 0 or 1 for each label
         self.group_key = (options.named_group_column or "").lower()
         self.finds_groups, self.group_may_be_label = not options.group_column, False
-        self.suffixes = {"json", *LABEL_KEYS, *(column.lower() for _, column in self.columns)}
+        self.suffixes = {"json", *LABEL_KEYS, *SPLIT_HEADERS, *(column.lower() for _, column in self.columns)}
         self.fields: dict[str, dict[str, str]] = {}  # by the file's name without its last ending
         self.known_fields: set[str] = set()
 
@@ -89,11 +91,17 @@ class Sidecars:
                 members[_key(image)].append(image)
         pictures = {key: _pictures(own) for key, own in members.items()}
         companions = {image for key, own in members.items() for image in own if image not in pictures[key]}
+        split_key = self.split_key
         for image in images:
             key = _key(image)
             fields = shared.get(key, {}) | own_fields(image)
             has_several = self.finds_groups and len(pictures.get(key, ())) > 1
-            yield Sample(self.label_in(fields), fields.get(self.group_key, ""), key * has_several, image in companions)
+            group, split = fields.get(self.group_key, ""), fields.get(split_key, "").lower()
+            yield Sample(self.label_in(fields), group, split, key * has_several, image in companions)
+
+    @property
+    def split_key(self) -> str:
+        return next((name for name in SPLIT_HEADERS if name in self.known_fields and name not in self.label_keys), "")
 
     def label_in(self, fields: dict[str, str]) -> str | Flags:
         if not self.has_flags:

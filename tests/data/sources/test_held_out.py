@@ -72,3 +72,11 @@ def test_a_list_named_test_is_held_out_beside_one_of_any_other_name(tmp_path):
     as_folder(make_tree("{0,1,2,3,4}.png") | lists, tmp_path / "d")
     splits = open_data([tmp_path / "d" / name for name in lists])
     assert (len(splits.train), len(splits.val)) == (3, 2)
+
+
+@pytest.mark.parametrize(("ending", "content"), [("json", '{{"split": "{}"}}'), ("split", "{}\n")])
+def test_a_webdatasets_split_field_holds_its_samples_out(ending, content, tmp_path):
+    sides = ["train", "Test", "validation", "train", "spare"]
+    fields = {f"{number}.{ending}": content.format(side).encode() for number, side in enumerate(sides)}
+    splits = open_data([as_folder({"0.tar": tar_bytes(make_tree("{0,1,2,3,4}.png") | fields)}, tmp_path)])
+    assert [side for _, side in sorted(sides_of(splits).items())] == ["train", "test", "val", "train", "unused"]
