@@ -39,7 +39,7 @@ def open_labels(data: DataSettings, paths: Sequence[str], quiet: bool = False) -
     """For --labels. --group_column may be about --data_path alone, whose rows then tell the groups. Collective."""
     try:
         return open_images(data, paths, quiet)
-    except UserError:
-        if not (data.group_column and paths):
+    except UserError as error:
+        if not (paths and str(error).startswith(f"--group_column {data.group_column}:")):
             raise
         return open_images(dataclasses.replace(data, group_column=None), paths, quiet)

@@ -11,7 +11,7 @@ from diptych.configs.errors import UserError
 from diptych.data.sources.source import Source
 from diptych.engine.auto.selection import FOLDS, Labels
 from diptych.engine.evaluation import sampling
-from diptych.engine.evaluation.splits import ScoringSplit, folds_of_unpicked, groups_of
+from diptych.engine.evaluation.splits import ScoringSplit, folds_of_unpicked, groups_of, without_files_of
 from diptych.utils import spreadsheet
 
 log = logging.getLogger("diptych")
@@ -49,13 +49,14 @@ def set_choosers_apart(split: ScoringSplit) -> tuple[ScoringSplit, Source | None
 
 def without_held_out(images: Source, split: ScoringSplit) -> Source:
     """No network may learn from a file that the model is scored on."""
-    held_out = {file for side in (split.val, split.test) if side for file in side.files() if file}
-    files = images.files() if held_out else []
-    if held_out.isdisjoint(files):
+    kept = images
+    for side in filter(None, (split.val, split.test)):
+        kept = without_files_of(kept, side)
+    if len(kept) == len(images):
         return images
-    if None in files:
+    if None in images.files():
         raise UserError("--data_path holds images that are held out for scoring. Leave them out with --exclude.")
-    return images.subset([index for index, file in enumerate(files) if file not in held_out])
+    return kept
 
 
 def write_image_list(path: Path, images: Source) -> None:

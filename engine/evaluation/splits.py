@@ -70,7 +70,7 @@ def split_for_scoring(
     given = {name: side for name in ("train", "val", "test", "pool") if (side := getattr(labelled, name))}
     # Its rows are kept for now if they may tell the labelled images' groups, or if some of those will lose their label.
     if labelled.pool and labelled.pool.groups is None and not data.labels_per_class:
-        given["pool"] = _without_files_of(labelled.pool, labelled.train)
+        given["pool"] = without_files_of(labelled.pool, labelled.train)
     grouped, notes = with_groups(list(given.values()), data)
     sides = dict(zip(given, grouped))
     train, val, test = sides["train"], sides.get("val"), sides.get("test")
@@ -102,7 +102,7 @@ def split_for_scoring(
 
 def _usable_pool(pool: Source, train: Source, scored: list[Source | None], notes: list[str]) -> Source | None:
     """Without the labelled files, and without anything that a score rests on."""
-    pool = _without_files_of(pool, train)
+    pool = without_files_of(pool, train)
     is_scored = np.isin(groups_of(pool), np.concatenate([[], *(groups_of(side) for side in scored if side)]))
     pool = pool.subset(np.flatnonzero(~is_scored))
     left_out = f" {is_scored.sum():,} more show what is scored, and are left out." if is_scored.any() else ""
@@ -110,7 +110,7 @@ def _usable_pool(pool: Source, train: Source, scored: list[Source | None], notes
     return pool or None
 
 
-def _without_files_of(source: Source, other: Source) -> Source:
+def without_files_of(source: Source, other: Source) -> Source:
     known = set(filter(None, other.files()))
     return source.subset([index for index, file in enumerate(source.files()) if file not in known])
 
