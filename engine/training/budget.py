@@ -45,6 +45,7 @@ def steps_within_budget(
     if left >= budget / 5 and task.trainings == 1:
         task.deadline = started + (1 + GRACE) * budget - image_seconds * at_the_end - save_seconds - CLOSING_SECONDS
     steps = max(1, int(TRAINING_SHARE * max(left, budget / 5) / step_seconds / task.trainings))
+    steps = task.steps_in_the_time_of(steps, trial)
     return dist.broadcast_object((steps, f"what fits into {minutes:g} minutes at {step_seconds:.3f} s a step"))
 
 

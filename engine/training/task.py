@@ -67,6 +67,10 @@ class Task(ABC):
     def build_model(self, encoder: nn.Module, settings: Settings) -> Method:
         return self.model_class(encoder, fill(self.model_class.settings_class, settings.values()))
 
+    def steps_in_the_time_of(self, first_steps: int, settings: Settings) -> int:
+        """A budget is timed on a run's first steps. Fewer fit if the later ones cost more."""
+        return first_steps
+
     @abstractmethod
     def count_scored(self, settings: Settings, scorings: int) -> tuple[int, int]:
         """For a budget: how many images go through the network outside training, in all and at the last step."""

@@ -13,9 +13,8 @@ from diptych.data.boxes.stored import CROWD, Boxes, all_boxes
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
 from diptych.data.views.with_boxes import Framing
-from diptych.engine.resolve.continuing import freeze_first_blocks
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.tasks.shared.rules import choose_batch, rotate_if_any_rotation_fits
+from diptych.engine.tasks.shared.rules import choose_batch, choose_for_new_head, rotate_if_any_rotation_fits
 from diptych.engine.training.task import RunStart
 from diptych.models.backbones.encoders import probe_width, skeleton
 from diptych.models.methods.base import SizeRule
@@ -26,7 +25,7 @@ LEAST_SIDE = 256  # of the input, unless the images are smaller
 LONGEST_WHOLE_SIDE = 768  # images that would need a larger input are seen in tiles
 TILE_SIDE = 512
 LEAST_VIEW = 160
-LEAST_STEPS, EPOCHS = 1000, 40
+LEAST_STEPS, EPOCHS = 1500, 40
 
 
 def choose_for_detector(draft: Draft, source: Source, start: RunStart, size_rule: SizeRule) -> Framing:
@@ -52,13 +51,12 @@ def choose_for_detector(draft: Draft, source: Source, start: RunStart, size_rule
         draft.choose("view_size", side, "parts of images around their objects teach more in the same time")
 
     rotate_if_any_rotation_fits(draft, source, PixelFormat(stats.channels, stats.value_range))
-    choose_batch(draft, 32 if on_gpu else 8, len(source))
-    draft.choose("opt", "muon_light", "the new head learns most in a step by Muon")
-    if weights.backbone is not None:
-        freeze_first_blocks(draft, weights, 3 / 4, "the first quarter stays as it is, which also makes a step faster")
-        share = 0.1 if draft.backbone.family == "vit" else 0.5
-        draft.choose("backbone_lr_scale", share, "the trained backbone learns more slowly than the new head")
-    draft.rate_share = 0.5
+    choose_batch(draft, 32 if on_gpu else 4, len(source))
+    if weights.backbone is None:
+        draft.choose("opt", "muon_light", "the new head learns most in a step by Muon")
+        draft.rate_share = 0.5
+    else:
+        choose_for_new_head(draft, weights)
     draft.choose("clip", 1.0)
     if "bs" in draft and not any(name in draft for name in ("ep", "budget_minutes")):
         steps = max(LEAST_STEPS, EPOCHS * len(source) // draft["bs"])

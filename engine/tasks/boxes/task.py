@@ -1,8 +1,6 @@
 """`detect`: a box around each object."""
 
 import dataclasses
-import logging
-import math
 from collections.abc import Collection
 from typing import Any
 
@@ -26,18 +24,16 @@ from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.engine.store.weights import Weights
 from diptych.engine.tasks.boxes import answers, report, rules, scoring, tables
 from diptych.engine.tasks.boxes.network import Detector
-from diptych.engine.tasks.shared.model_task import ModelMonitor, ModelTask
+from diptych.engine.tasks.shared.model_task import ModelMonitor
+from diptych.engine.tasks.shared.pool import TaskWithTeacher
 from diptych.engine.training.task import RunStart
 from diptych.models.methods.base import Method
 
-log = logging.getLogger("diptych")
-
-# Unlabelled images wait for this share of the run, and until there is little left to learn from the labelled ones.
-POOL_FROM, POOL_FROM_EPOCH, POOL_FROM_STEP = 0.4, 60, 100
-POOL_SHARE = 0.4  # of the views, from then on
+POOL_SHARE = 0.4  # of the views, once the unlabelled images have joined
 
 
-class Detection(ModelTask):
+class Detection(TaskWithTeacher):
+    teacher_cost = 0.15
     model_class = Detector
     report = report.REPORT
     answer_flags = ("min_confidence", "tile")
@@ -70,8 +66,7 @@ class Detection(ModelTask):
         side = settings.method_flags["view_size"]
         maker = BoxViewMaker(settings.views, (side, side) if side else size, size, self.framing, self.classes(), counts)
         maker.decode_no_more_than_needed({boxes.shape for boxes in all_boxes(train)})
-        if self.splits.pool and (first := self._first_step_with_pool(settings)) < settings.schedule.max_steps:
-            epoch = first // (len(train) // settings.schedule.bs)
+        if self.splits.pool and (epoch := self.first_epoch_with_pool(settings)) is not None:
             maker.pool = Pool(self.splits.pool, pixel_format(settings.inputs), epoch, POOL_SHARE)
         return maker
 
@@ -83,19 +78,8 @@ class Detection(ModelTask):
 
     def build_monitor(self, settings: Settings) -> "BoxMonitor":
         monitor = BoxMonitor(self, settings)
-        if self.splits.pool:
-            first, steps = self._first_step_with_pool(settings), settings.schedule.max_steps
-            note = f"The unlabelled images are learned from after step {first:,}."
-            if first >= steps:
-                note = f"The unlabelled images are not used. That needs a run of over {first:,} steps."
-            log.info(note)
-            monitor.notes.append(note)
+        self.say_when_the_pool_joins(settings, monitor)
         return monitor
-
-    def _first_step_with_pool(self, settings: Settings) -> int:
-        epoch_steps = len(self.splits.train) // settings.schedule.bs
-        least = max(POOL_FROM * settings.schedule.max_steps, POOL_FROM_STEP)
-        return epoch_steps * max(math.ceil(least / epoch_steps), POOL_FROM_EPOCH)
 
     def classes(self) -> list[str]:
         return list(self.box_counts)

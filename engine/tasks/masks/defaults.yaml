@@ -1,18 +1,17 @@
-# Segmentation's defaults. The input size, batch, rate, length and turns follow from the data. --ema is declared in
+# Segmentation's defaults. The input size, batch, optimizer, length and turns follow from the data. --ema is declared in
 # ../classes/defaults.yaml. Results: docs/benchmarks.md.
 method: segment
 views: crop
-crop: [0.4, 1.0]
+crop: [0.3, 1.0]
 jitter_p: 0.8
-brightness: 0.2
-contrast: 0.2
-saturation: 0.2
-hue: 0.02
+brightness: 0.3
+contrast: 0.3
+saturation: 0.3
+hue: 0.03
 large_views: 1
 small_views: 0
 views_on: loader
 ema: 0.99
-opt: adamw
 
 title: Segmentation
 summary: Train a class for each pixel on images with masks, or resume.

@@ -24,13 +24,19 @@ INSIDE = 0.5
 class MixedViewMaker(MaskViewMaker):
     """It gives the mixed views, the partners' views whole and in their own colours, and the masks."""
 
-    def __init__(self, views: ViewSettings, size: Size, legend: Legend, window: Size, partners: Partners) -> None:
+    def __init__(
+        self, views: ViewSettings, size: Size, legend: Legend, window: Size, partners: Partners, first_epoch: int
+    ) -> None:
+        """Before `first_epoch`, it gives the labelled views alone."""
         super().__init__(views, size, legend, window)
+        self.first_epoch = first_epoch
         self.partners = partners
 
     def __call__(self, images: Iterable[np.ndarray], indices: np.ndarray, seed: int, epoch: int) -> list[np.ndarray]:
         [(size, area)] = self.crops
         labelled_bhwc, masks_bhw = super().__call__(images, indices, seed, epoch)
+        if epoch < self.first_epoch:
+            return [labelled_bhwc, masks_bhw]
         uniform_bvn = vp.uniforms(seed, epoch, np.asarray(indices), FIRST_DRAW + 3)[:, FIRST_DRAW:]
         params_bp = vp.draw(uniform_bvn[:, :1], self.strengths, [size])[:, 0]
         boxes = vp.crop_candidates(uniform_bvn[:, 0], area, size)

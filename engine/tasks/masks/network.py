@@ -20,7 +20,8 @@ from diptych.utils.modes import evaluating
 
 WIDTH = 64
 DETAIL_WIDTH = 16
-SURE = 0.8
+SURE = 0.5
+LEAST_SHARE = 0.002  # added to a class's share of an image, so that a few stray pixels get no great weight
 
 
 @dataclass(frozen=True)
@@ -123,18 +124,20 @@ def with_answers(masks_bhw: Tensor, teacher_bchw: Tensor) -> Tensor:
 
 
 def mask_losses(logits_bchw: Tensor, masks_bhw: Tensor) -> tuple[Tensor, Tensor]:
-    """Cross-entropy, and one minus the soft Dice score of the classes that an image has, which looks after small ones.
+    """Cross-entropy, and one minus the soft Dice score of the classes that an image has. Both look after small classes.
 
-    Both are means over the images, so they do not depend on how a batch is divided.
+    In the first, a pixel counts by one over the root of its class's share of the image. Both are means over the
+    images, so they do not depend on how a batch is divided.
     """
     batch, classes = logits_bchw.shape[:2]
     counted_bn = (masks_bhw < classes).flatten(1).to(logits_bchw.dtype)
     labels_bn = masks_bhw.flatten(1).clamp(max=classes - 1)
     log_probabilities_bcn = logits_bchw.contiguous().flatten(2).log_softmax(1)
     own_bn = log_probabilities_bcn.gather(1, labels_bn[:, None])[:, 0]
-    cross_entropy_b = -(own_bn * counted_bn).sum(1) / counted_bn.sum(1).clamp(min=1)
-
     true_bc = own_bn.new_zeros(batch, classes).scatter_add(1, labels_bn, counted_bn)
+    weights_bn = counted_bn * (true_bc / own_bn.shape[1] + LEAST_SHARE).rsqrt().gather(1, labels_bn)
+    cross_entropy_b = -(own_bn * weights_bn).sum(1) / weights_bn.sum(1).clamp(min=1)
+
     overlap_bc = own_bn.new_zeros(batch, classes).scatter_add(1, labels_bn, own_bn.exp() * counted_bn)
     predicted_bc = (log_probabilities_bcn.exp() * counted_bn[:, None]).sum(2)
     dice_bc = 2 * overlap_bc / (true_bc + predicted_bc).clamp(min=1)

@@ -5,15 +5,14 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import Size
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
-from diptych.engine.resolve.continuing import freeze_first_blocks
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.tasks.shared.rules import choose_batch, rotate_if_any_rotation_fits
+from diptych.engine.tasks.shared.rules import choose_batch, choose_for_new_head, rotate_if_any_rotation_fits
 from diptych.engine.training.task import RunStart
 from diptych.models.methods.base import SizeRule
 
 LONGEST_SIDE = 512  # of a segmenter's input
 LONGEST_WHOLE_SIDE = 1024  # of the images that are shrunk to it; larger ones would lose too much
-SEGMENTER_EPOCHS, LEAST_SEGMENTER_STEPS = 30, 400
+SEGMENTER_EPOCHS, LEAST_SEGMENTER_STEPS = 30, 800
 
 
 def choose_for_segmenter(draft: Draft, source: Source, start: RunStart, typical: Size, size_rule: SizeRule) -> None:
@@ -31,12 +30,12 @@ def choose_for_segmenter(draft: Draft, source: Source, start: RunStart, typical:
         reason = f"the images are about {typical[0]}x{typical[1]}; at most {LONGEST_SIDE}, in multiples of {unit}"
         draft.replace("input_size", [max(least, round(side / unit) * unit) for side in sides], reason)
     rotate_if_any_rotation_fits(draft, source, PixelFormat(stats.channels, stats.value_range))
-    choose_batch(draft, 16 if dist.get_device().type == "cuda" else 8, len(source))
-    draft.rate_share = 2.0 if weights.backbone is None else 5.0
-    if weights.backbone is not None:
-        freeze_first_blocks(draft, weights, 3 / 4, "the first quarter stays as it is, which also makes a step faster")
-        share = 0.02 if draft.backbone.family == "vit" else 0.3
-        draft.choose("backbone_lr_scale", share, "the trained backbone learns more slowly than the new decoder")
+    choose_batch(draft, 16 if dist.get_device().type == "cuda" else 4, len(source))
+    if weights.backbone is None:
+        draft.choose("opt", "adamw")
+        draft.rate_share = 2.0
+    else:
+        choose_for_new_head(draft, weights)
     draft.choose("clip", 1.0)
     if "bs" in draft and not any(name in draft for name in ("ep", "budget_minutes")):
         steps = max(LEAST_SEGMENTER_STEPS, SEGMENTER_EPOCHS * len(source) // draft["bs"])

@@ -31,8 +31,8 @@ from diptych.engine.tasks.masks import answers, report, rules
 from diptych.engine.tasks.masks.mixing import MixedViewMaker
 from diptych.engine.tasks.masks.network import Segmenter
 from diptych.engine.tasks.masks.scoring import MaskScores
-from diptych.engine.tasks.shared.model_task import ModelMonitor, ModelTask
-from diptych.engine.tasks.shared.pool import Partners
+from diptych.engine.tasks.shared.model_task import ModelMonitor
+from diptych.engine.tasks.shared.pool import Partners, TaskWithTeacher
 from diptych.engine.training.task import RunStart
 from diptych.models.methods.base import Method
 
@@ -40,7 +40,8 @@ SHOWN_IMAGES = 6
 SHOWN_SIDE = 256
 
 
-class Segmentation(ModelTask):
+class Segmentation(TaskWithTeacher):
+    teacher_cost = 0.25
     model_class = Segmenter
     draws_overlays = True
     report = report.REPORT
@@ -63,10 +64,10 @@ class Segmentation(ModelTask):
 
     def view_maker(self, settings: Settings) -> ViewMaker:
         views, size = settings.views, settings.inputs.input_size
-        if self.splits.pool is None:
+        if self.splits.pool is None or (first_epoch := self.first_epoch_with_pool(settings)) is None:
             return MaskViewMaker(views, size, self.legend, self.window)
         partners = Partners(self.splits.pool, pixel_format(settings.inputs))
-        return MixedViewMaker(views, size, self.legend, self.window, partners)
+        return MixedViewMaker(views, size, self.legend, self.window, partners, first_epoch)
 
     def build_model(self, encoder: nn.Module, settings: Settings) -> Method:
         return Segmenter(encoder, fill(Segmenter.settings_class, settings.values()), self.legend.names)
@@ -75,7 +76,9 @@ class Segmentation(ModelTask):
         self.score(self.model_in_training(modules, settings, self.build_predictor(settings)), sample)
 
     def build_monitor(self, settings: Settings) -> "MaskMonitor":
-        return MaskMonitor(self, settings)
+        monitor = MaskMonitor(self, settings)
+        self.say_when_the_pool_joins(settings, monitor)
+        return monitor
 
     def classes(self) -> list[str]:
         return self.legend.names

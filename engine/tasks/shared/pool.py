@@ -1,25 +1,64 @@
-"""With --labels: the unlabelled images that go with the labelled ones in training.
-
-Each labelled image of a batch gets one partner from the pool. So the loader, the epochs and the ranks stay as they are.
-"""
+"""With --labels: when the unlabelled images join the training of masks or boxes, and how they are read."""
 
 import logging
+import math
 
 import numpy as np
 
 from diptych.configs.errors import UserError
+from diptych.configs.settings import Settings
 from diptych.data.decoding.formats import Unreadable
 from diptych.data.order import WINDOW_BYTES, stand_ins
 from diptych.data.pixels import PixelFormat
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
 from diptych.data.sources.stores import ParquetStore
+from diptych.engine.tasks.shared.model_task import ModelTask
+from diptych.engine.training.monitor import Monitor
 
 log = logging.getLogger("diptych")
 
+# Unlabelled images wait for this share of the run, and until there is little left to learn from the labelled ones.
+# Sooner, a teacher hands on its errors, and takes time in which the labels would have taught more.
+POOL_FROM, POOL_FROM_EPOCH, POOL_FROM_STEP = 0.5, 60, 400
+
+
+class TaskWithTeacher(ModelTask):
+    """Late in a run, the moving average of the weights labels the pool for the model (Tarvainen and Valpola, 2017)."""
+
+    teacher_cost: float  # as a share of a step without it
+
+    def first_epoch_with_pool(self, settings: Settings) -> int | None:
+        """None if the run ends before it."""
+        steps, epoch_steps = settings.schedule.max_steps, len(self.splits.train) // settings.schedule.bs
+        first = self._first_step_with_pool(settings, steps)
+        return first // epoch_steps if self.splits.pool and first < steps else None
+
+    def steps_in_the_time_of(self, first_steps: int, settings: Settings) -> int:
+        later = max(0, first_steps - self._first_step_with_pool(settings, first_steps)) if self.splits.pool else 0
+        return first_steps - round(later * self.teacher_cost / (1 + self.teacher_cost))
+
+    def say_when_the_pool_joins(self, settings: Settings, monitor: Monitor) -> None:
+        if not self.splits.pool:
+            return
+        first = self._first_step_with_pool(settings, settings.schedule.max_steps)
+        note = f"The unlabelled images are learned from after step {first:,}."
+        if first >= settings.schedule.max_steps:
+            note = f"The unlabelled images are not used. That needs a run of over {first:,} steps."
+        log.info(note)
+        monitor.notes.append(note)
+
+    def _first_step_with_pool(self, settings: Settings, steps: int) -> int:
+        epoch_steps = len(self.splits.train) // settings.schedule.bs
+        least = max(POOL_FROM * steps, POOL_FROM_STEP)
+        return epoch_steps * max(math.ceil(least / epoch_steps), POOL_FROM_EPOCH)
+
 
 class Partners:
-    """A view maker holds it, and calls it in the loader's workers."""
+    """Each labelled image of a batch gets one from the pool. So the loader, the epochs and the ranks stay as they are.
+
+    A view maker holds it, and calls it in the loader's workers.
+    """
 
     def __init__(self, pool: Source, pixel_format: PixelFormat) -> None:
         self.pool = _at_hand(pool)

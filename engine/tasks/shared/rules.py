@@ -4,7 +4,9 @@ from diptych import dist
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
 from diptych.data.views.appearance import measure_appearance
+from diptych.engine.resolve.continuing import freeze_first_blocks
 from diptych.engine.resolve.draft import Draft
+from diptych.engine.store.weights import Weights
 
 
 def rotate_if_any_rotation_fits(draft: Draft, source: Source, pixel_format: PixelFormat) -> None:
@@ -16,3 +18,13 @@ def choose_batch(draft: Draft, wanted: int | None, images: int) -> None:
     unit = dist.get_world_size() * draft["accum_steps"] * (draft["bn_group_size"] or 2)
     if wanted and images >= unit:
         draft.choose("bs", max(unit, min(wanted, images) // unit * unit), "few labels need small batches")
+
+
+def choose_for_new_head(draft: Draft, weights: Weights) -> None:
+    """For a convolutional head, of masks or boxes, on a trained backbone."""
+    freeze_first_blocks(draft, weights, 3 / 4, "the first quarter stays as it is, which also makes a step faster")
+    draft.choose("freeze_bn", True, "the batches are too small for new statistics")
+    draft.choose("opt", "muon_light", "the new head learns most in a step by Muon")
+    draft.rate_share = 0.3 * ((draft["bs"] or 4) / 4) ** 0.25
+    share = 0.1 if draft.backbone.family == "vit" else 0.6
+    draft.choose("backbone_lr_scale", share, "the trained backbone learns more slowly than the new head")

@@ -25,7 +25,8 @@ from diptych.data.boxes.stored import CROWD, DIFFICULT, PLAIN, Boxes
 from diptych.data.views.with_boxes import Framing
 from diptych.engine.inference.boxes import BoxHead, Detections
 from diptych.engine.inference.predictor import Predictor
-from diptych.engine.tasks.boxes import network, rules, scoring, task
+from diptych.engine.tasks.boxes import network, rules, scoring
+from diptych.engine.tasks.shared import pool
 
 PAGE = (ROOT / "docs/boxes.md").read_text()
 
@@ -193,7 +194,7 @@ def test_a_large_image_gets_the_same_boxes_from_predict_and_from_onnx(home, tmp_
 
 
 def with_an_early_pool():
-    task.POOL_FROM_EPOCH = task.POOL_FROM_STEP = 0
+    pool.POOL_FROM_EPOCH = pool.POOL_FROM_STEP = 0
     network.TEACHER_IS_SURE, network.TEACHER_DOUBTS = 0.02, 0.01
 
 

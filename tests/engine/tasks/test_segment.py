@@ -4,6 +4,7 @@ import csv
 import re
 import shlex
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from diptych.data.sources.opening import open_data
 from diptych.engine.inference.tiles import tile_side
 from diptych.engine.tasks.masks.mixing import UNLABELLED, MixedViewMaker
 from diptych.engine.tasks.masks.network import mask_losses, with_answers
+from diptych.engine.tasks.shared import pool as pool_rules
 from diptych.engine.tasks.shared.pool import Partners
 
 COLOURS = np.array([(0, 0, 0), (0, 128, 0), (128, 0, 0)], np.uint8)
@@ -193,7 +195,8 @@ def test_the_losses_equal_their_definitions_and_ignore_void():
     torch.manual_seed(0)
     logits, masks = torch.randn(1, 4, 6, 5), torch.tensor([0, 1, 3, 255])[torch.randint(4, (1, 6, 5))]
     cross_entropy, dice = mask_losses(logits, masks)
-    torch.testing.assert_close(cross_entropy, F.cross_entropy(logits, masks, ignore_index=255))
+    weights = torch.stack([((masks == c).float().mean() + 0.002) ** -0.5 for c in range(4)])
+    torch.testing.assert_close(cross_entropy, F.cross_entropy(logits, masks, weights, ignore_index=255))
     soft = logits.softmax(1)[0] * (masks != 255)
     scores = [2 * soft[c][masks[0] == c].sum() / (soft[c].sum() + (masks == c).sum()) for c in (0, 1, 3)]
     torch.testing.assert_close(dice, 1 - torch.stack(scores).mean())
@@ -219,7 +222,7 @@ def test_a_mixed_view_shows_each_image_where_its_mask_says(tmp_path):
     legend, window = survey_masks([source], None)
     partners = Partners(open_data([str(make_images(tmp_path / "pool", 3, size=70))]).all, PixelFormat(3, None))
     maker = MixedViewMaker(
-        resolved(views="crop", jitter_p=0, grey_p=0, blur_p=0).views, (16, 20), legend, window, partners
+        resolved(views="crop", jitter_p=0, grey_p=0, blur_p=0).views, (16, 20), legend, window, partners, 0
     )
     images, indices = [np.dstack([source.read(i), legend.read(source, i, window)]) for i in range(4)], np.arange(4)
     mixed, partner, masks = maker(images, indices, 0, 0)
@@ -235,15 +238,21 @@ def test_the_teacher_fills_only_the_unlabelled_pixels_of_which_it_is_sure():
     assert with_answers(torch.tensor([[[0, 255, UNLABELLED, UNLABELLED]]]), teacher).tolist() == [[[0, 255, 1, 255]]]
 
 
+def with_an_early_pool():
+    pool_rules.POOL_FROM_EPOCH = pool_rules.POOL_FROM_STEP = 0
+
+
 def test_with_a_pool_it_resumes_on_other_ranks_and_never_sees_what_is_scored(tmp_path):
     pool, masked = make_masked(tmp_path / "pool", 7, seed=1) / "images", make_masked(tmp_path / "masked", 8)
     shutil.copy(make_masked(tmp_path / "val", 3, seed=2) / "images/000.png", pool / "scored.png")
     (pool / "broken.png").write_bytes(b"\x89PNG\r\n\x1a\n" + bytes(50))
     flags = ("segment", "--data_path", pool, "--labels", masked, "--eval_path", tmp_path / "val", "--model", "mini4")
     flags += ("--max_steps", 12, "--bn_group_size", 2, "--precision", "fp64", "--log_every", 1)
-    assert "1 more show what is scored" in run_main(*flags, "--exp_dir", tmp_path / "whole").output
-    run_main(*flags, "--exp_dir", tmp_path / "cut", "--stop_after_steps", 5, ranks=2)
-    run_main("segment", "--exp_dir", tmp_path / "cut", "--accum_steps", 2, "--dataloader_workers", 1)
+    run = partial(run_main, before=with_an_early_pool)
+    output = run(*flags, "--exp_dir", tmp_path / "whole").output
+    assert "1 more show what is scored" in output and "learned from after step 6" in output
+    run(*flags, "--exp_dir", tmp_path / "cut", "--stop_after_steps", 8, ranks=2)
+    run("segment", "--exp_dir", tmp_path / "cut", "--accum_steps", 2, "--dataloader_workers", 1)
     assert_same_run(tmp_path / "whole", tmp_path / "cut", 1e-7)
 
 
