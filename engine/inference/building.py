@@ -23,6 +23,7 @@ from diptych.models.backbones.encoders import get_encoder, seed_weights
 from diptych.models.backbones.features import with_features
 from diptych.models.backbones.joined import Adapter, JoinedEncoder, LayersAndLast, Standardize
 from diptych.models.backbones.raw_pixels import RawPixels
+from diptych.models.backbones.sharing import share_first_blocks
 from diptych.models.backbones.vit import for_one_size
 from diptych.models.layers.standardizing import standardizing_convolutions
 from diptych.models.methods.base import Method
@@ -108,11 +109,16 @@ def build_frozen(
 
 def build_joined(joined: Joined, dtype: torch.dtype, for_export: bool = False) -> nn.Module:
     parts = []
+    earlier: dict[str, nn.Module] = {}  # by kind of network and input
     for part in joined.parts:
         backbone, inputs = resolve_frozen({}, part.weights, source=None)
         encoder = build_backbone(backbone, inputs, part.weights, seed=0, dtype=dtype)
         if for_export:
             encoder = for_one_size(_with_fixed_weights(encoder), inputs.input_size)
+        if twin := earlier.pop(kind := repr((backbone.model, backbone.stem, inputs)), None):
+            share_first_blocks(twin, encoder)
+        else:
+            earlier[kind] = encoder
         extractor = LayersAndLast(encoder) if part.adds_last else with_features(encoder, backbone.features)
         standardize = Standardize(part.mean, part.scale, part.repeats)
         parts.append(nn.Sequential(Adapter(joined.inputs, inputs), extractor, standardize))

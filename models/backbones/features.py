@@ -6,6 +6,7 @@ better, and they cost nothing, since the forward pass computes them anyway.
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -56,8 +57,11 @@ class JoinedLayers(nn.Module):
 
         pieces: list[Tensor] = []
         unpooled: list[tuple[Pool, Tensor]] = []
+        thread = _thread()
 
         def collect(pool: Pool, module: nn.Module, inputs: Any, output: Tensor) -> None:
+            if _thread() != thread:
+                return
             if output.requires_grad and self.description.family == "vit":
                 unpooled.append((pool, output))  # --grad_checkpoint would not find a hook's work when it recomputes
             else:
@@ -100,10 +104,15 @@ def feature_maps(encoder: Any, images_bchw: Tensor) -> tuple[Tensor, list[Tensor
         return maps[-1].mean((2, 3)), maps
     is_vit = description.family == "vit"
     outputs: list[Tensor] = []
+    thread = _thread()
+
+    def collect(module: nn.Module, inputs: Any, output: Tensor) -> None:
+        if _thread() == thread:
+            outputs.append(output)
+
     with contextlib.ExitStack() as hooks:
         for path in _vit_blocks(description) if is_vit else [stage.path for stage in description.stages]:
-            module = encoder.get_submodule(path)
-            hooks.enter_context(module.register_forward_hook(lambda module, inputs, output: outputs.append(output)))
+            hooks.enter_context(encoder.get_submodule(path).register_forward_hook(collect))
         last_bd = encoder(images_bchw)
     if not is_vit:
         return last_bd, [
@@ -113,6 +122,11 @@ def feature_maps(encoder: Any, images_bchw: Tensor) -> tuple[Tensor, list[Tensor
     rows = images_bchw.shape[2] // description.stride
     tokens = (_final_norm(encoder)(output.flatten(1, -2))[:, prefix:] for output in outputs)
     return last_bd, [tokens_bnd.mT.unflatten(2, (rows, -1)) for tokens_bnd in tokens]
+
+
+def _thread() -> int:
+    """A hook also sees the calls that other threads make of the same network. The compiler cannot trace this."""
+    return 0 if torch.compiler.is_compiling() else threading.get_ident()
 
 
 def _pool_map(stage: Stage, feature_map: Tensor) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from diptych.configs.sections import InputSettings
 from diptych.models.backbones.features import JoinedLayers
+from diptych.models.backbones.sharing import one_forward_pass
 
 
 class Adapter(nn.Module):
@@ -84,7 +85,8 @@ class JoinedEncoder(nn.Module):
         self.parts = nn.ModuleList(parts)
 
     def forward(self, images_bchw: Tensor) -> Tensor:
-        return torch.cat([part(images_bchw) for part in self.parts], dim=1)
+        with one_forward_pass():
+            return torch.cat([part(images_bchw) for part in self.parts], dim=1)
 
 
 def _resize_matrix(before: int, after: int) -> Tensor:
