@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from diptych.dist import BatchShuffleDDP
+from diptych.models.backbones.class_token import encode_vector
 from diptych.models.heads import MLP
 from diptych.models.methods.base import Choices, Encodings, Inputs, Method, RunSize, update_ema
 
@@ -67,7 +68,7 @@ class JointEmbedding(Method):
         return Inputs(list(shuffled), orders)
 
     def project(self, images_bchw: Tensor) -> Tensor:
-        return self.projector(self.encoder(images_bchw))
+        return self.projector(encode_vector(self.encoder, images_bchw))
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
         return encode_views("z", self.project, dict(enumerate(tensors)))
@@ -95,7 +96,7 @@ class MomentumMethod(JointEmbedding):
         return self.project(images_bchw)
 
     def key(self, images_bchw: Tensor) -> Tensor:
-        return self.key_projector(self.key_encoder(images_bchw))
+        return self.key_projector(encode_vector(self.key_encoder, images_bchw))
 
     def encode(self, tensors: list[Tensor]) -> Encodings:
         views = dict(enumerate(tensors))
