@@ -52,6 +52,7 @@ def _run(command: str, asked: UserFlags) -> int:
 
     from diptych import api, dist
     from diptych.utils.console import attached_console
+    from diptych.utils.peers import say_once
 
     log = logging.getLogger("diptych")
     with attached_console():
@@ -59,7 +60,7 @@ def _run(command: str, asked: UserFlags) -> int:
             api.execute(command, asked)
             return 0
         except UserError as error:
-            dist.say_once(str(error), lambda message: log.error(message))
+            say_once(str(error), lambda message: log.error(message))
             return BAD_INPUT
         except dist.PeerError as error:
             log.error(str(error))
@@ -83,10 +84,11 @@ def _refuse_flags(error: UserError) -> int:
         say(str(error))
     else:
         from diptych import dist
+        from diptych.utils.peers import say_once
 
         with contextlib.suppress(UserError):  # the flags come first
             dist.initialize()
-        dist.say_once(str(error), say)
+        say_once(str(error), say)
     return BAD_INPUT
 
 

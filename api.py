@@ -231,7 +231,8 @@ def execute(command: str, asked: UserFlags) -> Any:
     from diptych.utils.files import explaining_odd_paths
 
     paths = [asked[name] for name in ("out", "exp_dir") if name in asked]
-    with command_scope(asked.section(ComputeSettings), asked.get("timezone")), explaining_odd_paths(paths):
+    scope = command_scope(COMMANDS[command].flags, asked.section(ComputeSettings), asked.get("timezone"))
+    with scope, explaining_odd_paths(paths):
         return run_command(command, asked)
 
 

@@ -24,17 +24,17 @@ import torch.distributed as td
 from torch import Tensor, nn
 from torch.nn.modules._functions import SyncBatchNorm
 
-from diptych.configs.errors import UserError
+from diptych.configs.errors import OutOfMemory, UserError
 
 T = TypeVar("T")
-ROLL_CALL_SECONDS = 3.0
 REPORT_SECONDS = 0.5
 GRACE_SECONDS = 30.0
 
 _device = torch.device("cpu")
 _store: Any = None
 _host_group: Any = None  # gloo beside NCCL, so that ranks can agree on things without waiting for their GPUs
-_hosts: list[str] = []
+_pulse_group: Any = None
+_places: list[tuple[str, str | None]] = []  # each rank's host, and the number of its torchrun
 
 
 class PeerError(Exception):
@@ -43,7 +43,7 @@ class PeerError(Exception):
 
 def initialize(timeout: float = 600.0) -> None:
     """Join the ranks that torchrun started: NCCL on GPUs, gloo on CPUs. They stay joined until the process ends."""
-    global _device, _store, _host_group, _hosts
+    global _device, _store, _host_group, _pulse_group, _places
     _device = _choose_device()
     if _device.type == "cuda":
         torch.cuda.set_device(_device)
@@ -53,6 +53,7 @@ def initialize(timeout: float = 600.0) -> None:
     if td.is_initialized():  # by an earlier call, or by the user's own script
         if _host_group is None and td.get_backend() == "nccl":
             _host_group = td.new_group(backend="gloo", timeout=wait)
+        _pulse_group = _pulse_group or td.new_group(backend="gloo", timeout=wait)
         return
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return
@@ -63,7 +64,8 @@ def initialize(timeout: float = 600.0) -> None:
         _host_group = td.new_group(backend="gloo", timeout=wait)
     else:
         td.init_process_group("gloo", store=_store, rank=rank, world_size=world_size, timeout=wait)
-    _hosts = gather_object(socket.gethostname())
+    _pulse_group = td.new_group(backend="gloo", timeout=wait)
+    _places = gather_object((socket.gethostname(), os.environ.get("GROUP_RANK")))
     atexit.register(finalize)
 
 
@@ -79,7 +81,7 @@ def _choose_device() -> torch.device:
         return device
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    if get_local_world_size() > torch.cuda.device_count():
+    if get_local_rank() >= torch.cuda.device_count():  # with --virtual-local-rank, each is 0 and sees one GPU
         raise UserError(
             f"{get_local_world_size()} ranks were started on a node with {torch.cuda.device_count()} GPUs. "
             "Lower --nproc_per_node, or set DIPTYCH_DEVICE=cpu to use the CPU."
@@ -151,7 +153,18 @@ def is_master() -> bool:
 
 
 def is_local_master() -> bool:
-    return get_local_rank() == 0
+    """With torchrun's --virtual-local-rank every local rank is 0, and it is the first of a torchrun's ranks."""
+    is_first = not _places or _places[get_rank()][1] is None or _places.index(_places[get_rank()]) == get_rank()
+    return get_local_rank() == 0 and is_first
+
+
+def describe_rank(rank: int) -> str:
+    return f"rank {rank}" + (f" on {_places[rank][0]}" if _places else "")
+
+
+def get_store() -> Any:
+    """The launcher's table of keys and values, which works without the other ranks. None in one plain process."""
+    return _store
 
 
 def get_device() -> torch.device:
@@ -217,11 +230,11 @@ def together(work: Callable[[], T]) -> T:
     """
     with _reporting_until_all_are_done():
         try:
-            result, message = work(), None
+            result, failure = work(), None
         except UserError as error:
-            message = str(error)
-    if messages := [text for text in gather_object(message) if text is not None]:
-        raise UserError(messages[0])
+            failure = (OutOfMemory if isinstance(error, OutOfMemory) else UserError)(str(error))
+    if failures := [error for error in gather_object(failure) if error is not None]:
+        raise failures[0]
     return result
 
 
@@ -349,21 +362,6 @@ def _average_in_rank_order(state: None, bucket: td.GradBucket) -> torch.futures.
     return td.all_gather(parts, bucket.buffer(), async_op=True).get_future().then(average)
 
 
-def say_once(message: str, say: Callable[[str], None]) -> None:
-    """For an error that any number of ranks may share. They linger, since torchrun kills all when one exits."""
-    first = True
-    with contextlib.suppress(RuntimeError, AttributeError):
-        first = _store.add(f"said/{message}".encode(errors="replace").decode(), 1) == 1
-    if first:
-        say(message)
-    with contextlib.suppress(RuntimeError, AttributeError):
-        deadline = time.monotonic() + ROLL_CALL_SECONDS
-        _store.add("leaving", 1)
-        while _store.add("leaving", 0) < get_world_size() and time.monotonic() < deadline:
-            time.sleep(0.02)
-        time.sleep(0.1 * is_master())  # without torchrun, the store is the master's
-
-
 def data_parallel(module: nn.Module) -> nn.Module:
     """DDP, without its buffer broadcasts: every rank computes the same buffers."""
     if get_world_size() == 1:
@@ -378,27 +376,12 @@ def data_parallel(module: nn.Module) -> nn.Module:
     return wrapped
 
 
-@contextlib.contextmanager
-def naming_lost_peers() -> Iterator[None]:
-    """Turn a failed collective into a PeerError that names the ranks which do not answer a roll call."""
-    try:
-        yield
-    except RuntimeError as error:
-        if not (isinstance(error, td.DistError) or any(word in str(error).lower() for word in ("gloo", "nccl"))):
-            raise
-        verdict = [f"the node of rank 0 ({os.environ.get('MASTER_ADDR')}) cannot be reached"]
-        caller = threading.Thread(target=_roll_call, args=(verdict,), daemon=True)  # the store may hang too
-        caller.start()
-        caller.join(2 * ROLL_CALL_SECONDS)
-        is_nccl = "nccl" in str(error).lower()  # whose first line is always the same, and whose last has the cause
-        cause = " ".join(str(error).split())[-600:] if is_nccl else str(error).splitlines()[0].rpartition("] ")[2][:160]
-        raise PeerError(f"Lost contact: {verdict[-1]} ({cause}). Run the same command again to continue.") from error
+def is_link_error(error: RuntimeError) -> bool:
+    return isinstance(error, td.DistError) or any(word in str(error).lower() for word in ("gloo", "nccl"))
 
 
-def _roll_call(verdict: list[str]) -> None:
-    with contextlib.suppress(RuntimeError, AttributeError):
-        _store.set(f"alive/{get_rank()}", "1")
-        time.sleep(ROLL_CALL_SECONDS)
-        silent = [rank for rank in range(get_world_size()) if not _store.check([f"alive/{rank}"])]
-        names = ", ".join(f"rank {rank}" + (f" on {_hosts[rank]}" if _hosts else "") for rank in silent)
-        verdict.append(f"{names} is dead, stuck or cut off" if silent else "all ranks are alive, but their link failed")
+def pulse(state: int) -> int:
+    """The highest of all ranks' numbers. It has a link of its own, for a thread beside the one that computes."""
+    states = torch.tensor([state])
+    td.all_reduce(states, td.ReduceOp.MAX, group=_pulse_group)
+    return int(states)

@@ -73,7 +73,7 @@ def print_table(photos: Path, seconds: float = 5.0) -> None:
     torch.set_num_threads(1)
     (megabytes, milliseconds), (plain_megabytes, plain_milliseconds) = our_cost(photos), plain_cost()
     speed_with_torchvision = plain_speed(photos, seconds)
-    with mock.patch.object(hardware, "usable_cores", lambda: 64):
+    with mock.patch.object(hardware, "usable_cores", lambda *_: 64):
         workers = hardware.fit_workers(torch.device("cuda"))
     rows = {
         "MB of a batch that the main process copies": (megabytes, plain_megabytes),

@@ -19,6 +19,7 @@ from diptych.models.backbones.encoders import get_encoder
 from diptych.models.layers.norms import group_batch_norms
 from diptych.models.methods.spark.method import SparK, SparKSettings, decoder_width_for
 from diptych.utils import hardware
+from diptych.utils.memory import peak_memory_mb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 KINDS = ("unmasked", "masked")
@@ -69,7 +70,7 @@ def main() -> None:
         step = make_step(args)
         for _ in range(2):  # the second has the optimizer's state beside its activations
             step(args.memory_of)
-        print(hardware.peak_memory_mb(DEVICE))
+        print(peak_memory_mb(DEVICE))
         return
 
     # First, while this process is small: a child starts from its parent's peak.

@@ -8,6 +8,10 @@ class UserError(Exception):
     """Something that the user can put right. The message names the cause and the way out."""
 
 
+class OutOfMemory(UserError):
+    pass
+
+
 class Interrupted(Exception):
     """A signal asked a run to stop. It is raised on all ranks at the same point."""
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from diptych.data.progress import progress_bar
 from diptych.data.sketches import FREQUENCIES
-from diptych.data.sources.index import progress_bar
 
 LOOK_ALIKES = 64  # kept for each image
 MOST_COMPARED = 8192  # more images are divided into cells, and each is compared only with those in its nearest cells

@@ -15,8 +15,8 @@ import numpy as np
 from diptych.data import matching
 from diptych.data.look_alikes import find_look_alikes, find_turned_look_alikes
 from diptych.data.matching import HALF
+from diptych.data.progress import progress_bar
 from diptych.data.sketches import SIDE, blank_sketches, turned_sketch
-from diptych.data.sources.index import progress_bar
 
 CANDIDATES = 4  # look-alikes that are tried for each image, and in each later round for each group
 ROUNDS = 6

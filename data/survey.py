@@ -14,8 +14,8 @@ from diptych.data.decoding.decode import jpeg_size
 from diptych.data.decoding.formats import Unreadable, identify
 from diptych.data.decoding.readings import notes_of, reading_for
 from diptych.data.pixels import check_bands, describe_notes
+from diptych.data.progress import progress_bar
 from diptych.data.sketches import blank_sketches, sketch
-from diptych.data.sources.index import progress_bar
 from diptych.data.sources.source import Source
 from diptych.data.workers import CAN_FORK, Workers
 

@@ -1,5 +1,6 @@
 """The distributed layer, on real ranks and in one plain process."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import torch
 
 from conftest import Launch, run_ranks
 from diptych import dist
-from diptych.utils import hardware
+from diptych.utils import peers
 from diptych.utils.meters import SmoothedValue
 
 
@@ -64,18 +65,19 @@ def test_each_attempt_agrees_on_a_new_prefix_whatever_earlier_ones_left_in_the_s
 
 
 def test_an_nccl_error_keeps_its_cause(monkeypatch):
-    monkeypatch.setattr(dist, "ROLL_CALL_SECONDS", 0.01)
-    with pytest.raises(dist.PeerError, match="No space left on device"), dist.naming_lost_peers():
+    monkeypatch.setattr(peers, "ROLL_CALL_SECONDS", 0.01)
+    with pytest.raises(dist.PeerError, match="No space left on device"), peers.naming_lost_peers():
         raise RuntimeError(
             "NCCL error in: NCCLUtils.cpp:77, unhandled system error\nLast error:\nNo space left on device"
         )
 
 
-def test_a_gpu_that_torch_cannot_use_is_named_unless_it_was_hidden(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert hardware.unusable_gpu_warning(tmp_path) is None
-    (tmp_path / "nvidia0").touch()
-    assert "uses the CPU" in hardware.unusable_gpu_warning(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert hardware.unusable_gpu_warning(tmp_path) is None
+def as_with_virtual_local_ranks():
+    os.environ.update(LOCAL_RANK="0", GROUP_RANK=str(int(os.environ["RANK"]) // 2))
+    dist.initialize()
+    assert dist.gather_object(dist.is_local_master()) == [True, False, True]
+
+
+def test_each_node_has_one_local_master_even_if_all_local_ranks_are_0():
+    result = Launch(as_with_virtual_local_ranks, (), ranks=3).wait()
+    assert result.code == 0, result.output

@@ -6,7 +6,9 @@ import functools
 import inspect
 import math
 import os
+import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,16 +19,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from diptych import dist
 from diptych.configs.errors import UserError
+from diptych.utils import memory
 
-_OUT_OF_MEMORY = ("allocate memory", "Insufficient memory", "bad_alloc")  # as torch, OpenCV and C++ put it
 GPUS = ("cuda", "mps")
 KEPT_BYTES = 2**30
 USUAL_KEPT_BYTES = 2**25  # the limit that glibc reaches by itself; the current one cannot be read
+WORKER_BYTES = 2**27  # of a loader's worker, beside its batches
+BATCHES_OF_A_WORKER = 3  # the one that it makes, and two that wait
+WORKERS_SHARE = 0.25  # of the memory
 
 
-def usable_cores() -> int:
-    """The cores that this process may use: its affinity, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def usable_cores(process: int = 0) -> int:
+    """The cores that this process may use, or another: its affinity, within the container's quota."""
+    cores = len(os.sched_getaffinity(process)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
@@ -36,28 +41,83 @@ def usable_cores() -> int:
 
 
 def cores_per_rank() -> int:
-    return max(1, usable_cores() // dist.get_local_world_size())
+    """torchrun's --numa-binding leaves each rank only some of the launcher's cores, which all of them divide."""
+    of_all_ranks = usable_cores(os.getppid()) if "TORCHELASTIC_RUN_ID" in os.environ else usable_cores()
+    return max(1, min(usable_cores(), of_all_ranks // dist.get_local_world_size()))
 
 
-def fit_workers(device: torch.device) -> int:
+def fit_workers(device: torch.device, batch_bytes: int = 0) -> int:
     """A GPU needs every core to feed it. On a few CPU cores, workers would only take turns with the model's threads."""
     cores = cores_per_rank()
-    return max(1, cores - 1) if device.type == "cuda" else min(8, cores // 4)
+    room = WORKERS_SHARE * memory.usable_bytes() / dist.get_local_world_size()
+    most = max(1, int(room / (WORKER_BYTES + BATCHES_OF_A_WORKER * batch_bytes)))
+    return min(most, max(1, cores - 1) if device.type == "cuda" else min(8, cores // 4))
 
 
 def unusable_gpu_warning(devices: Path = Path("/dev")) -> str | None:
-    """What to say if this machine has a GPU that the run does not use, and that nobody has hidden on purpose."""
+    """What to say if this machine has a GPU that is not used, and that nobody has hidden on purpose."""
     if os.environ.get("DIPTYCH_DEVICE") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     if torch.backends.mps.is_available():
-        return "This Mac has a GPU, but the run uses the CPU. Set DIPTYCH_DEVICE to mps to try the GPU, or else to cpu."
-    if torch.cuda.is_available() or not any(devices.glob("nvidia[0-9]*")):
+        return "This Mac has a GPU, but Diptych uses the CPU. Set DIPTYCH_DEVICE to mps to try the GPU, or else to cpu."
+    # Windows has no device files, and WSL2 has one for any GPU. There the driver's own program tells.
+    is_windows = sys.platform == "win32" or (devices / "dxg").exists()
+    has_gpu = shutil.which("nvidia-smi") if is_windows else any(devices.glob("nvidia[0-9]*"))
+    if torch.cuda.is_available() or not has_gpu:
         return None
     built = f"for CUDA {torch.version.cuda}, which may need a newer driver" if torch.version.cuda else "without CUDA"
     return (
-        f"This machine has a GPU, but the run uses the CPU: torch {torch.__version__} is built {built}. "
+        f"This machine has a GPU, but Diptych uses the CPU: torch {torch.__version__} is built {built}. "
         "Install the build that suits what nvidia-smi shows."
     )
+
+
+def refuse_gpu_without_kernels(device: torch.device) -> None:
+    """torch's builds for CUDA 13 have none for Volta and older, and would fail obscurely at the first operation."""
+    if device.type != "cuda" or not torch.version.cuda:
+        return
+    major, minor = torch.cuda.get_device_capability(device)
+    built = [int(name.partition("_")[2].rstrip("af")) for name in torch.cuda.get_arch_list()]
+    if built and 10 * major + minor < min(built):
+        raise UserError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}, whose compute "
+            f"capability is {major}.{minor}. Install its build for CUDA 12.6, or set DIPTYCH_DEVICE=cpu."
+        )
+
+
+class _WithoutTF32:
+    """fp32 means fp32. By default cuDNN's convolutions round it to 10 bits, so a GPU would not answer as a CPU does.
+
+    The setting is the process's, so it is put back when the last of several threads leaves.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.users = 0
+        self.kernels = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self.before = [kind.fp32_precision for kind in self.kernels]
+                self._set(["ieee"] * len(self.kernels))
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self._set(self.before)
+
+    def _set(self, precisions: list[str]) -> None:
+        """torch.compile reads the older switches, and torch raises if they disagree with the newer ones."""
+        torch.backends.cudnn.allow_tf32 = precisions[0] == "tf32"
+        torch.backends.cuda.matmul.allow_tf32 = precisions[-1] == "tf32"
+        for kind, precision in zip(self.kernels, precisions):
+            kind.fp32_precision = precision
+
+
+without_tf32 = _WithoutTF32()
 
 
 @contextlib.contextmanager
@@ -71,7 +131,7 @@ def configured(deterministic: bool = False) -> Iterator[None]:
     # The fused attention kernels are deterministic only in the mode that fails at any operation which is not.
     needs_plain_attention = deterministic and dist.get_device().type == "cuda"
     try:
-        with sdpa_kernel(SDPBackend.MATH) if needs_plain_attention else contextlib.nullcontext():
+        with without_tf32, sdpa_kernel(SDPBackend.MATH) if needs_plain_attention else contextlib.nullcontext():
             yield
     finally:
         torch.set_num_threads(threads)
@@ -98,7 +158,7 @@ def configure(deterministic: bool = False) -> None:
 
 def _threads() -> int:
     physical = psutil.cpu_count(logical=False) or usable_cores()  # a second thread on a core slows matrix products
-    return max(1, min(usable_cores(), physical) // dist.get_local_world_size())
+    return max(1, min(cores_per_rank(), physical // dist.get_local_world_size()))
 
 
 def _keep_freed_blocks(up_to_bytes: int) -> None:
@@ -169,28 +229,3 @@ def weight_dtype(precision: str) -> torch.dtype:
     if precision == "fp64" and dist.get_device().type == "mps":
         raise UserError("Apple's GPU has no fp64. Choose another --precision, or set DIPTYCH_DEVICE=cpu.")
     return torch.float64 if precision == "fp64" else torch.float32
-
-
-def peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e6
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset / 1e6
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-
-
-@contextlib.contextmanager
-def explaining_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        is_library_error = isinstance(error, RuntimeError) or type(error).__module__ == "cv2"
-        says_so = is_library_error and any(words in str(error) for words in _OUT_OF_MEMORY)
-        if not says_so and not isinstance(error, MemoryError | torch.OutOfMemoryError):
-            raise
-        raise UserError(
-            "Out of memory. A higher --accum_steps, or --grad_checkpoint, gives the same run in less; "
-            "a new run can also lower --bs or --input_size."
-        ) from None

@@ -12,8 +12,8 @@ from diptych.data.decoding.formats import Unreadable
 from diptych.data.masks import orientation
 from diptych.data.masks.files import COLOUR, NO_DATA, MaskFile, code_of, colour_of, read_mask_file
 from diptych.data.masks.legend import describe_mismatch, distinct
+from diptych.data.progress import progress_bar
 from diptych.data.skipped import printable
-from diptych.data.sources.index import progress_bar
 from diptych.data.sources.layout.class_lists import ClassList
 from diptych.data.sources.source import Source
 

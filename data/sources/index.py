@@ -1,9 +1,7 @@
 """The list of a data set's images, held in arrays so that every process on a machine shares one copy."""
 
-import io
 import json
 import os
-import sys
 import unicodedata
 import zlib
 from array import array
@@ -12,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from diptych.configs.errors import UserError
+from diptych.data.progress import progress_bar
 from diptych.data.sources.group_ids import group_id
 
 FORMAT_VERSION = 2  # 2: masks and band files are attached to their images
@@ -261,32 +259,6 @@ def stamp(path: str) -> tuple[int, int, int]:
 
 def strings(blob: np.ndarray) -> list[str]:
     return os.fsdecode(blob.tobytes()).split("\0")[:-1]
-
-
-class _WholeLines(io.TextIOBase):
-    """tqdm redraws with carriage returns and blanks, which would litter a log."""
-
-    def write(self, text: str) -> int:
-        if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
-        return len(text)
-
-
-def progress_bar(title: str, total: int | None = None, disable: bool = False) -> tqdm:
-    """Silent for the first seconds; in a log, one line now and then."""
-    tqdm.monitor_interval = 0  # no thread in a process that will fork
-    terminal = sys.stderr.isatty()
-    return tqdm(
-        desc=title,
-        total=total,
-        unit=" images",
-        disable=disable,
-        leave=False,
-        delay=2 if terminal else 5,
-        mininterval=0.2 if terminal else 5,
-        bar_format=None if terminal else "{desc}: {n:,}" + (" of {total:,}" if total else "") + " [{elapsed}]",
-        file=sys.stderr if terminal else _WholeLines(),
-    )
 
 
 def read_index(path: str, what: str) -> Index:

@@ -16,6 +16,7 @@ from torchvision.ops import nms
 
 from diptych import dist
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.progress import with_progress
 from diptych.data.sources.source import Source
 from diptych.data.views.with_boxes import Framing
 from diptych.engine.inference.heads import Head
@@ -96,7 +97,7 @@ class BoxHead(Head):
         return (Tile(sighting, (x1, y1, x2, y2), image_hwc[y1:y2, x1:x2]) for x1, y1, x2, y2 in places)
 
     def _tiles_of_source(self, predictor: Predictor, source: Source, skipped: dict[str, str]) -> Iterator[Tile]:
-        for index in range(dist.get_rank(), len(source), dist.get_world_size()):
+        for index in with_progress(range(dist.get_rank(), len(source), dist.get_world_size()), "Finding boxes"):
             try:
                 yield from self.cut_into_tiles(predictor.pixel_format.convert(source.read(index)), index)
             except Unreadable as error:

@@ -21,6 +21,7 @@ from diptych.data.sources.source import Source
 from diptych.engine.inference.heads import Head
 from diptych.engine.inference.predictor import Predictor, Results, Step, keep_features
 from diptych.engine.store.feature_cache import FeatureCache
+from diptych.utils import hardware
 
 # Decoding changes settings of the whole process and puts them back, which two threads must not do at once.
 _DECODING = threading.Lock()
@@ -43,7 +44,8 @@ class Model:
         size = self.predictor.batch_size
         for start in range(0, len(image), size):
             batch = [self.read(one) for one in image[start : start + size]]
-            answers += map(self.head.answer, self.head.infer_each(self.encoder, self.predictor, batch))
+            with hardware.without_tf32:
+                answers += map(self.head.answer, self.head.infer_each(self.encoder, self.predictor, batch))
         return answers
 
     def __repr__(self) -> str:

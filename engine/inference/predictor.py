@@ -15,6 +15,7 @@ from diptych.configs.errors import UserError
 from diptych.configs.sections import ComputeSettings, InputSettings
 from diptych.data.loader import Batch, make_loader
 from diptych.data.pixels import PixelFormat
+from diptych.data.progress import progress_bar
 from diptych.data.skipped import printable
 from diptych.data.sources.source import Source
 from diptych.data.views.maker import EvalTransform, normalize
@@ -22,6 +23,7 @@ from diptych.engine.store.feature_cache import FeatureCache, key_of
 from diptych.models.backbones.joined import Adapter
 from diptych.models.layers.norms import calibrate
 from diptych.utils import hardware
+from diptych.utils.memory import peak_memory_mb
 from diptych.utils.modes import evaluating
 
 log = logging.getLogger("diptych")
@@ -30,7 +32,6 @@ Results = dict[str, Tensor]
 Step = Callable[[Tensor], Results]  # from a network's outputs to what a command keeps, one row an image
 
 CALIBRATION_IMAGES, CALIBRATION_BATCH = 256, 64
-PROGRESS_SECONDS = 30.0
 NAMED_SKIPPED = 10
 
 
@@ -87,14 +88,12 @@ class Predictor:
         loader = make_loader(
             source, self.pixel_format, self.transform, batch_size=self.batch_size, train=False, workers=workers
         )
-        skipped, reported = [], time.monotonic()
-        with contextlib.closing(loader):
-            for number, batch in enumerate(loader):
+        skipped = []
+        with contextlib.closing(loader), progress_bar("Running the network", len(source)) as progress:
+            for batch in loader:
                 skipped += batch.skipped
                 yield batch
-                if time.monotonic() - reported > PROGRESS_SECONDS:
-                    log.info(f"{min((number + 1) * self.batch_size, len(source)):,} of {len(source):,} images")
-                    reported = time.monotonic()
+                progress.update(min(self.batch_size, len(source) - progress.n))
         self.skipped.update(sorted(pair for part in dist.gather_object(skipped) for pair in part))
 
     def run(
@@ -159,7 +158,7 @@ class Predictor:
         costs = {
             "runtime": seconds,
             "samples_per_second": self.samples / seconds,
-            "peak_memory_mb": max(dist.gather_object(hardware.peak_memory_mb(self.device))),
+            "peak_memory_mb": max(dist.gather_object(peak_memory_mb(self.device))),
         }
         metrics = {f"{prefix}_{name}": value for name, value in {**scores, **costs}.items()}
         log_skipped(self.skipped)

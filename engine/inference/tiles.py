@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from diptych import dist
 from diptych.configs.sections import Size
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.progress import with_progress
 from diptych.data.sources.source import Source
 from diptych.data.views.maker import stack_views
 from diptych.data.views.resizing import squash
@@ -117,7 +118,7 @@ def _next_batch(tiles: Iterator[Tile], predictor: Predictor) -> list[Tile]:
 
 
 def _tiles_of_source(predictor: Predictor, source: Source, window: Size, skipped: dict[str, str]) -> Iterator[Tile]:
-    for index in range(dist.get_rank(), len(source), dist.get_world_size()):
+    for index in with_progress(range(dist.get_rank(), len(source), dist.get_world_size()), "Finding masks"):
         try:
             image_hwc = predictor.pixel_format.convert(source.read(index))
         except Unreadable as error:

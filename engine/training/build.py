@@ -1,5 +1,6 @@
 """From resolved settings to the parts of a run."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -72,7 +73,8 @@ def build_schedule(settings: ScheduleSettings, images: int) -> Schedule:
 
 def build_stepper(settings: Settings, method: Method, images: int) -> Stepper:
     schedule = build_schedule(settings.schedule, images)
-    return Stepper(method, schedule, settings.optimizer, settings.compute, settings.run.seed)
+    group_size = None if settings.layers.sbn else settings.layers.bn_group_size
+    return Stepper(method, schedule, settings.optimizer, settings.compute, settings.run.seed, group_size)
 
 
 def build_feed(settings: Settings, task: Task) -> Feed:
@@ -86,15 +88,19 @@ def build_loader(settings: Settings, task: Task, source: Source, step: int = 0) 
 
 
 def loader_of(settings: Settings, task: Task, with_targets: Source, step: int = 0) -> Loader:
-    workers = settings.compute.dataloader_workers
+    view_maker = task.view_maker(settings)
+    if (workers := settings.compute.dataloader_workers) is None:
+        pixels = sum(math.prod(size) for size, _ in view_maker.crops) * settings.schedule.bs // dist.get_world_size()
+        pixel_bytes = settings.inputs.channels * (4 if settings.inputs.pixel_range else 1)
+        workers = hardware.fit_workers(dist.get_device(), pixels * pixel_bytes)
     return make_loader(
         with_targets,
         pixel_format(settings.inputs),
-        task.view_maker(settings),
+        view_maker,
         batch_size=settings.schedule.bs,
         train=True,
         seed=settings.run.seed,
         consumed=step * settings.schedule.bs,
-        workers=hardware.fit_workers(dist.get_device()) if workers is None else workers,
+        workers=workers,
         stream=settings.data.stream,
     )

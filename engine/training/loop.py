@@ -4,6 +4,7 @@ import contextlib
 import logging
 import signal
 import time
+import traceback
 from collections.abc import Iterator
 
 from diptych import dist
@@ -17,6 +18,7 @@ from diptych.engine.training.rank_status import RankStatus, share_status
 from diptych.engine.training.run_logger import RunLogger
 from diptych.engine.training.saver import Diverged, Saver
 from diptych.engine.training.step import Stepper
+from diptych.utils.memory import is_out_of_memory
 from diptych.utils.optim.schedules import is_due
 from diptych.utils.profiling import tracing
 from diptych.utils.signals import StopRequest
@@ -71,6 +73,11 @@ class Trainer:
                 log.info(f"Stopped by {name} and saved at step {self.step}. Run the same command again to continue.")
                 dist.barrier()  # torchrun kills the other ranks as soon as one exits with a signal's code
                 raise
+            except Exception as error:
+                if is_out_of_memory(error) and dist.get_world_size() == 1 and not self.stepper.is_updating:
+                    traceback.clear_frames(error.__traceback__)  # they hold the activations
+                    self.saver.save_if_unsaved(self.step)
+                raise
             self.saver.end_launch(self.step)
 
     def _train(self, loader: Loader) -> None:
@@ -80,9 +87,9 @@ class Trainer:
         with tracing(self.saver.folder.path / "trace.json", self.profile) as profiler:
             for batch in batches:
                 batch = self._agree_to_go_on(batch)  # a signal or an error on any rank ends the loop here
-                self.step += 1
                 views, labels = self.feed(batch)
-                metrics = self.stepper.train_step(self.step, views, labels)
+                metrics = self.stepper.train_step(self.step + 1, views, labels)
+                self.step += 1
                 self.logger.log_step(self.step, self.stepper.schedule.lr(self.step), metrics)
                 if self.logger.faulty_streak >= MOST_FAULTY_STEPS:  # on a GPU, the count lags until a logged step
                     self.saver.write_report()

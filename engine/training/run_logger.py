@@ -26,9 +26,9 @@ from diptych.engine.tracking.tracker import Tracker
 from diptych.engine.training.board_pictures import BoardPictures
 from diptych.engine.training.task import Task
 from diptych.models.methods.base import Metrics
-from diptych.utils import hardware
 from diptych.utils.console import find_timezone
 from diptych.utils.files import append_text
+from diptych.utils.memory import peak_memory_mb
 from diptych.utils.meters import MetricLogger, SmoothedValue
 from diptych.utils.tensorboard_log import TensorboardLogger
 
@@ -183,8 +183,6 @@ class RunLogger:
         return bool(self.scores) and self.scores[-1]["step"] == step
 
     def log_beginning(self, settings: Settings, images: int) -> None:
-        if warning := hardware.unusable_gpu_warning():
-            log.warning(warning)
         log.info(
             f"{settings.run.method} on {settings.backbone.model}: {images:,} images, {self.steps:,} steps of "
             f"{self.batch}, {dist.get_world_size()} x {dist.get_device().type}, {settings.compute.precision}."
@@ -196,7 +194,7 @@ class RunLogger:
         baseline = "" if pixels is None else f" (raw pixels: {pixels:.1f})"
         log.info(f"{outcome}: {self.describe_scores()}{baseline}. See {self.folder.path / 'report.html'}")
         costs = ", ".join(f"{task} {seconds:.1f} s" for task, seconds in self.aside.items())
-        log.info(f"{self.seconds:.0f} s in all; {costs}; peak {hardware.peak_memory_mb(dist.get_device()):.0f} MB.")
+        log.info(f"{self.seconds:.0f} s in all; {costs}; peak {peak_memory_mb(dist.get_device()):.0f} MB.")
 
     def describe_scores(self, row: Row | None = None) -> str:
         """Those of `row`, or the latest ones."""

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import logging
 import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,10 +17,14 @@ from diptych.engine.store.run.checkpoint import Checkpoint
 from diptych.models.layers.norms import RunningStatistics
 from diptych.models.layers.standardizing import standardized_together, standardizing_convolutions
 from diptych.models.methods.base import Encodings, Inputs, Method, Metrics
-from diptych.utils import hardware
+from diptych.utils import hardware, memory
 from diptych.utils.optim.optimizers import load_optimizer, make_optimizer, step_if
 from diptych.utils.optim.schedules import Schedule
 
+log = logging.getLogger("diptych")
+T = TypeVar("T")
+
+PREPARE_NUMBER = 1  # seeds the global generators for `prepare`. The parts of a step have the other numbers
 PREPARE_STREAM = 0  # the order of the images and their stand-ins draw from streams of other numbers
 
 
@@ -27,13 +32,23 @@ class Stepper:
     """Holds the method, its optimizer and its schedule."""
 
     def __init__(
-        self, method: Method, schedule: Schedule, optimizer: OptimizerSettings, compute: ComputeSettings, seed: int
+        self,
+        method: Method,
+        schedule: Schedule,
+        optimizer: OptimizerSettings,
+        compute: ComputeSettings,
+        seed: int,
+        group_size: int | None,
     ) -> None:
+        """`group_size` is BatchNorm's. None stands for the whole batch, which then cannot be computed in parts."""
         self.method = method
         self.schedule = schedule
         self.seed = seed
         self.clip = optimizer.clip
         self.accum_steps = compute.accum_steps
+        self.group_size = group_size
+        self.is_updating = False  # while it is, the weights are of no whole step
+        self.is_rehearsed = dist.get_world_size() == 1 or group_size is None
         self.precision = compute.precision
         self.device = dist.get_device()
         self.memory_format = hardware.memory_format(method, self.device)
@@ -54,13 +69,17 @@ class Stepper:
         """The step's metrics, the same on all ranks. They stay tensors on the device, so the host need not wait."""
         self.schedule.apply(self.optimizer, step)
 
-        # Forward and backward, in --accum_steps parts.
+        # Forward and backward, in --accum_steps parts, or in more where memory runs out.
         inputs = self.prepare(step, views, labels)
-        parts = [list(part) for part in zip(*(tensor.chunk(self.accum_steps) for tensor in inputs.tensors))]
-        if len(parts) > 1 and self.method.couples_batch:
-            metrics = self._backward_coupled(step, parts, inputs)
+        parts_before = self.accum_steps
+        if not self.is_rehearsed:
+            self._agree_on_parts(step, inputs)
+        if dist.get_world_size() == 1:
+            metrics = self._within_memory(lambda: self._compute_gradients(step, inputs), inputs)
         else:
-            metrics = self._backward(step, parts, inputs)
+            metrics = self._compute_gradients(step, inputs)
+        if self.accum_steps != parts_before:
+            log.info(f"Memory ran out, so each batch is now computed in {self.accum_steps} parts.")
 
         # Average the metrics and BatchNorm's batch statistics over the ranks, in one exchange.
         names = [name for name, value in metrics.items() if isinstance(value, Tensor)]
@@ -76,6 +95,7 @@ class Stepper:
         ok = forward_is_finite & norm.isfinite()
         if self.clip > 0:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip, norm)
+        self.is_updating = True
         step_if(self.optimizer, ok)
         self.optimizer.zero_grad()
         self.statistics.update_running_stats(mean_statistics, ok)
@@ -86,12 +106,58 @@ class Stepper:
         scale_can_fall = self.scaler.scale(torch.ones_like(norm)) > 1
         faulty = ~ok & ~(forward_is_finite & scale_can_fall)
         self.scaler.update()
+        self.is_updating = False
         return metrics | dict(zip(names, mean_metrics.clone())) | {"grad_norm": norm, "ok": ok, "faulty": faulty}
 
     def prepare(self, step: int, views: list[Tensor], labels: Tensor) -> Inputs:
-        self._reseed(step, self.accum_steps)  # the parts are numbered below this, so no part draws the same numbers
+        self._reseed(step, PREPARE_NUMBER)
         views = [view.contiguous(memory_format=self.memory_format) for view in views]
         return self.method.prepare(views, labels, np.random.default_rng([self.seed, PREPARE_STREAM, step]))
+
+    def _compute_gradients(self, step: int, inputs: Inputs) -> Metrics:
+        parts = self._parts(inputs)
+        if len(parts) > 1 and self.method.couples_batch:
+            return self._backward_coupled(step, parts, inputs)
+        return self._backward(step, parts, inputs)
+
+    def _parts(self, inputs: Inputs) -> list[list[Tensor]]:
+        return [list(part) for part in zip(*(tensor.chunk(self.accum_steps) for tensor in inputs.tensors))]
+
+    def _within_memory(self, work: Callable[[], T], inputs: Inputs) -> T:
+        """Does it again in more parts until it fits. Each keeps BatchNorm's groups whole, so the step is the same."""
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                groups = len(inputs.tensors[0]) // self.group_size if self.group_size else 0
+                more = [count for count in range(self.accum_steps + 1, groups + 1) if groups % count == 0]
+                if not more or not memory.is_out_of_memory(error):
+                    raise
+            self.accum_steps = more[0]
+            self._forget_gradients()
+            memory.free_unused(self.device)
+
+    def _agree_on_parts(self, step: int, inputs: Inputs) -> None:
+        """Among several ranks, none can go back once the others wait for its gradients. So each first tries alone."""
+
+        def rehearse() -> None:
+            for_optimizer = [torch.empty_like(parameter) for parameter in 2 * self.parameters]
+            encodings = self._encode(self.method, step, 0, self._parts(inputs)[0])
+            torch.stack([rows.sum() for rows in encodings.values() if rows.requires_grad]).sum().backward()
+            del for_optimizer
+
+        def fitting_parts() -> int:
+            with memory.explaining_out_of_memory(["grad_checkpoint"]):
+                self._within_memory(rehearse, inputs)
+            return self.accum_steps
+
+        self.accum_steps = max(dist.gather_object(dist.together(fitting_parts)))
+        self._forget_gradients()
+        self.is_rehearsed = True
+
+    def _forget_gradients(self) -> None:
+        self.optimizer.zero_grad()
+        self.statistics.collect()
 
     def _backward(self, step: int, parts: list[list[Tensor]], inputs: Inputs) -> Metrics:
         """The loss is a mean over images, so each part can go its whole way alone."""
@@ -124,7 +190,7 @@ class Stepper:
         return {"loss": loss.detach(), **metrics}
 
     def _encode(self, model: nn.Module, step: int, number: int, part: list[Tensor]) -> Encodings:
-        self._reseed(step, number)
+        self._reseed(step, number + (number >= PREPARE_NUMBER))
         with (
             standardized_together(self.joint_convolutions, hardware.compute_dtype(self.precision)),
             hardware.autocast(self.precision, self.device),

@@ -1,7 +1,5 @@
 """From good images to a memory of their patches, and to the score of each by a memory that has not seen its group."""
 
-import logging
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,11 +12,12 @@ from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import Size
 from diptych.data.decoding.formats import Unreadable
+from diptych.data.progress import with_progress
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation.sampling import place_in_class
 from diptych.engine.inference import tiles
 from diptych.engine.inference.model import Model
-from diptych.engine.inference.predictor import PROGRESS_SECONDS, Predictor, log_skipped, not_finite
+from diptych.engine.inference.predictor import Predictor, log_skipped, not_finite
 from diptych.engine.tasks.anomalies.memory import (
     SAMPLED_PATCHES,
     Memory,
@@ -30,7 +29,6 @@ from diptych.engine.tasks.anomalies.memory import (
 from diptych.engine.tasks.anomalies.threshold import conformal_threshold, find_suspects, require_enough
 from diptych.utils import hardware
 
-log = logging.getLogger("diptych")
 T = TypeVar("T")
 Sample = tuple[Tensor, int]  # some of an image's patches, and how many one tile has
 
@@ -84,15 +82,11 @@ def each_image(work: Callable[[int], T], indices: Iterable[int], source: Source,
     indices, skipped = list(indices), dict[str, str]()
 
     def own_share() -> Iterator[tuple[int, T]]:
-        reported = time.monotonic()
-        for place in range(dist.get_rank(), len(indices), dist.get_world_size()):
+        for index in with_progress(indices[dist.get_rank() :: dist.get_world_size()], "Comparing patches"):
             try:
-                yield indices[place], work(indices[place])
+                yield index, work(index)
             except Unreadable as error:
-                skipped[source.name(indices[place])] = str(error)
-            if time.monotonic() - reported > PROGRESS_SECONDS:
-                log.info(f"{place + 1:,} of {len(indices):,} images")
-                reported = time.monotonic()
+                skipped[source.name(index)] = str(error)
 
     parts = dist.gather_object((dist.together(lambda: dict(own_share())), skipped))
     predictor.skipped.update(sorted(pair for _, part in parts for pair in part.items()))

@@ -23,7 +23,7 @@ from diptych.data.decoding.formats import Unreadable
 from diptych.data.pixels import measure
 from diptych.data.sources.opening import open_data
 from diptych.data.workers import Workers
-from diptych.utils.hardware import explaining_out_of_memory
+from diptych.utils.memory import explaining_out_of_memory
 
 SIDE = 20_000  # 400 megapixels, which is under the limit for a file that really holds them
 
@@ -139,7 +139,7 @@ def test_running_out_of_memory_in_the_loader_is_one_message(exhaust, processes):
 
 
 def test_opencv_running_out_of_memory_elsewhere_is_one_message_and_its_other_errors_are_not_hidden():
-    with pytest.raises(UserError, match="Out of memory"), explaining_out_of_memory():
+    with pytest.raises(UserError, match="Out of memory"), explaining_out_of_memory(()):
         exhaust_opencv()
-    with pytest.raises(cv2.error), explaining_out_of_memory():
+    with pytest.raises(cv2.error), explaining_out_of_memory(()):
         cv2.resize(RGB, (0, 0))

@@ -14,10 +14,10 @@ import tifffile
 from conftest import ROOT, make_images, refused, run_main
 from diptych.configs.errors import UserError
 from diptych.data.decoding import tiles
+from diptych.data.progress import progress_bar
 from diptych.data.sources import cache
 from diptych.data.sources import opening as sources
 from diptych.data.sources.fingerprint import describe_changes, fingerprint
-from diptych.data.sources.index import progress_bar
 from diptych.data.sources.opening import open_data
 
 CLEAN = {"a/000.png": "a", "a/001.png": "a", "b/000.png": "b", "b/001.png": "b"}
@@ -228,11 +228,15 @@ def test_a_packed_copy_of_format_1_still_opens(tmp_path):
     assert listing(packed) == CLEAN and all(np.array_equal(packed.read(i), plain.read(i)) for i in range(4))
 
 
-def test_progress_in_a_log_is_plain_lines_after_the_first_seconds(capsys):
-    with progress_bar("Finding images") as progress:
+@pytest.mark.parametrize(
+    ("total", "line"),
+    [(None, r"Reading: 3,000 images \[00:06\]\n"), (9000, r"Reading: 3,000 of 9,000 images, 00:1\d left\n")],
+)
+def test_progress_in_a_log_is_plain_lines_after_the_first_seconds(total, line, capsys):
+    with progress_bar("Reading", total) as progress:
         progress.update(1000)
         assert not capsys.readouterr().err
         progress.start_t -= 6
         progress.last_print_t -= 6
         progress.update(2000)
-    assert re.fullmatch(r"Finding images: 3,000 \[\d\d:\d\d\]\n", capsys.readouterr().err)
+    assert re.fullmatch(line, capsys.readouterr().err)

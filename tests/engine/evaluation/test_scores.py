@@ -9,7 +9,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from conftest import run_ranks
 from diptych.engine.evaluation import neighbours, scores
 from diptych.engine.evaluation.features import BLOCK, effective_rank
-from diptych.utils import hardware
+from diptych.utils.memory import peak_memory_mb
 
 CPU = torch.device("cpu")
 
@@ -71,9 +71,9 @@ def search_a_million():
     torch.manual_seed(0)
     queries_qd, hay_bd = torch.randn(50, 128), torch.randn(20_000, 128)
     neighbours.nearest(queries_qd, [hay_bd], 20)  # the libraries' own buffers are not the search's
-    before = hardware.peak_memory_mb(CPU)
+    before = peak_memory_mb(CPU)
     bank = (torch.cat([hay_bd[1:], query_d[None]]) for query_d in queries_qd)
-    return neighbours.nearest(queries_qd, bank, 20)[1][:, 0].tolist(), hardware.peak_memory_mb(CPU) - before
+    return neighbours.nearest(queries_qd, bank, 20)[1][:, 0].tolist(), peak_memory_mb(CPU) - before
 
 
 def test_searching_a_million_vectors_takes_little_memory():

@@ -17,6 +17,7 @@ from diptych import dist
 from diptych.engine.store.run.checkpoint import DamagedCheckpoint, read_checkpoint
 from diptych.engine.training.step import Stepper
 from diptych.models.methods.moco import MoCo
+from diptych.utils import peers
 
 
 @pytest.fixture(scope="module")
@@ -165,6 +166,26 @@ def test_a_dead_or_stuck_rank_is_named(number, base, tmp_path):
     launch.processes[1].kill()
     output = launch.wait().output
     assert "Lost contact: rank 1 on " in output and "Traceback" not in output and checkpoint(tmp_path)["step"] == 2
+
+
+def wait_as_a_gpu_does():
+    """In step 3 rank 1 dies, and rank 0 waits in a call that raises nothing."""
+    peers.STUCK_SECONDS = peers.ROLL_CALL_SECONDS = 0.5
+    train_step = Stepper.train_step
+
+    def stuck(self, step, *batch):
+        if step == 3:
+            os.kill(os.getpid(), signal.SIGKILL) if dist.get_rank() else time.sleep(600)
+        return train_step(self, step, *batch)
+
+    Stepper.train_step = stuck
+
+
+def test_a_rank_that_would_wait_for_a_dead_one_names_it_and_ends_and_the_restart_is_exact(base, stored, tmp_path):
+    output = refused(*base, "--exp_dir", tmp_path, ranks=2, before=wait_as_a_gpu_does)
+    assert "Lost contact: rank 1 on " in output and checkpoint(tmp_path)["step"] == 2
+    run_main(*base, "--exp_dir", tmp_path, ranks=2)
+    assert_same_run(tmp_path, stored / "whole2")
 
 
 def test_a_killed_loader_process_ends_the_run_with_a_checkpoint(base, stored, tmp_path):

@@ -1,10 +1,15 @@
 """`make test-gpu`. Skipped without a GPU."""
 
+import os
+import signal
+
 import numpy as np
 import pytest
 import torch
 
-from conftest import TINY, assert_same_run, losses, run_main
+from conftest import TINY, assert_same_run, losses, run_main, start_main
+from diptych import dist
+from diptych.engine.training.step import Stepper
 from diptych.models.layers.norms import GroupedBatchNorm
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -62,3 +67,41 @@ def test_grouped_batch_norm_equals_the_cpus(side, dtype):
         y.backward(weights.to(device))
         results.append([y, x.grad, norm.seen])
     torch.testing.assert_close(*results, check_device=False, rtol=0.02, atol=0.02)
+
+
+def die_in_step_3():
+    train_step = Stepper.train_step
+
+    def dying(self, step, *batch):
+        if step == 3 and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return train_step(self, step, *batch)
+
+    Stepper.train_step = dying
+
+
+@two_gpus
+def test_under_nccl_a_dead_rank_is_named_soon_and_the_restart_is_exact(run, images, tmp_path):
+    flags = ("--data_path", images, "--exp_dir", tmp_path / "killed", "--max_steps", 16, "--deterministic")
+    output = start_main(*TINY, *flags, "--save_every", 2, ranks=2, before=die_in_step_3).wait(120).output
+    assert "Lost contact: rank 1" in output
+    assert_same_run(run("whole", ranks=2), run("killed", ranks=2))
+
+
+def allow_only_300_mb():
+    torch.cuda.set_per_process_memory_fraction(300e6 / torch.cuda.get_device_properties(0).total_memory)
+
+
+def test_a_gpu_that_runs_out_of_memory_goes_on_in_parts(images, tmp_path):
+    flags = ("--data_path", images, "--exp_dir", tmp_path, "--max_steps", 2, "--precision", "fp32")
+    large = ("--model", "ws_mini32", "--input_size", 128, "--bs", 32)
+    assert "Memory ran out" in run_main(*TINY, *flags, *large, before=allow_only_300_mb).output
+
+
+def test_fp32_features_are_the_cpus(images, tmp_path, monkeypatch):
+    flags = ("embed", "--data_path", images, "--init_weight", "random", "--model", "resnet18", "--input_size", 64)
+    run_main(*flags, "--out", tmp_path / "cuda.npz")
+    monkeypatch.setenv("DIPTYCH_DEVICE", "cpu")
+    run_main(*flags, "--out", tmp_path / "cpu.npz")
+    on_gpu, on_cpu = (np.load(tmp_path / name)["features"] for name in ("cuda.npz", "cpu.npz"))
+    assert np.linalg.norm(on_gpu - on_cpu) < 1e-4 * np.linalg.norm(on_cpu)
