@@ -7,17 +7,18 @@ from typing import Any
 from diptych import dist
 from diptych.configs.yaml_files import read_recipe
 from diptych.data.views.params import PRESETS
-from diptych.engine.auto.selection import Repeats, to_repeats
+from diptych.engine.auto.machine import PASSES_FOR_AN_IMAGE, SMALL
+from diptych.engine.auto.selection import Repeats, may_join, to_repeats
 from diptych.engine.auto.speed import STUDENTS, Student
-from diptych.engine.store.run.search_file import Candidate
+from diptych.engine.store.run.search_file import Candidate, Reach
 from diptych.engine.store.weights import Weights
 from diptych.models.backbones.description import Description, describe
 
-DOWNLOADS = ("hf:facebook/dinov2-small", "timm:resnet18.a1_in1k")  # the likeliest to win first
+DOWNLOADS = (SMALL.source, "timm:resnet18.a1_in1k")  # the likeliest to win first
 SIZES = (112, 224)
 # For continuing: each size of crop, and the steps that must remain with it. The network is then used at twice the size.
 # Up to 84 px, larger crops gain more than further steps do.
-STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800}
+STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800, 168: 1500, 224: 1500}
 HEAD_START = 3.0  # points, about the noise of a score on a few hundred labels
 LEAST_COLOUR_SHARE = 0.2  # see Trials.colour_share; from here on, colour counts as the signal
 
@@ -48,10 +49,16 @@ def backbone_of(weights: Weights) -> Description:
     return describe(weights.settings["model"], weights.settings.get("stem", "standard"))
 
 
-def sizes_to_try(weights: Weights) -> list[int]:
+def downloads(reach: Reach) -> list[str]:
+    return [*filter(None, [reach.larger_download]), *DOWNLOADS]
+
+
+def sizes_to_try(weights: Weights, reach: Reach) -> list[int]:
     """A network that was made for small images is tried at its own size alone."""
     own_size = min(weights.settings.get("input_size", SIZES))
-    return [own_size] if own_size < SIZES[0] else [in_whole_patches(size, weights) for size in SIZES]
+    if own_size < SIZES[0]:
+        return [own_size]
+    return [in_whole_patches(size, weights) for size in sorted({*SIZES, reach.size})]
 
 
 def in_whole_patches(size: int, weights: Weights) -> int:
@@ -68,25 +75,26 @@ def network_to_continue(frozen: Sequence[Candidate]) -> Candidate | None:
     return max(frozen, key=standing, default=None)
 
 
-def scratch_flags(seconds: float, side: int, images: int) -> dict[str, Any]:
-    """`side` is the images' own size. Ten minutes of a CPU, or any time on a GPU, afford twice the recipe's size."""
+def scratch_flags(reach: Reach, images: int) -> dict[str, Any]:
     flags: dict[str, Any] = {"config": "scratch_fast", **_batch("scratch_fast", images)}
-    if side >= 64 and (dist.get_device().type == "cuda" or seconds * dist.get_world_size() >= 600):
-        flags |= {"input_size": 64, "small_size": 32}
+    if reach.scratch_size > read_recipe("scratch_fast")["input_size"][0]:
+        flags |= {"input_size": reach.scratch_size, "small_size": reach.scratch_size // 2}
     return flags
 
 
-def continuing_flags(start: Candidate, weights: Weights, seconds: float, images: int) -> dict[str, Any]:
+def continuing_flags(start: Candidate, weights: Weights, reach: Reach, seconds: float, images: int) -> dict[str, Any]:
     """The largest crops with which the time still gives enough steps, by the speed of `start`, which is frozen."""
     recipe = read_recipe("continue_fast")
-    passes_per_step = recipe["bs"] * recipe["small_views"] * 5 / 3  # a third of the blocks have a backward pass
+    flags = {"config": "continue_fast", "init_weight": start.source, **_batch("continue_fast", images, reach.batch)}
+    batch = flags.get("bs", recipe["bs"])
+    if batch > recipe["bs"]:  # AdamW's rate grows with the root of the batch, and --base_lr is multiplied by all of it
+        flags["base_lr"] = round(recipe["base_lr"] * math.sqrt(recipe["bs"] / batch), 5)
     crop = max(
         size
         for size, steps in STEPS_FOR_CROP.items()
-        if steps * passes_per_step * seconds_per_image(start, size) <= max(seconds, 0)
+        if steps * batch * PASSES_FOR_AN_IMAGE * seconds_per_image(start, size) <= max(seconds, 0)
     )
-    crop = min(crop, max(16, max(sizes_to_try(weights)) // 2))
-    flags = {"config": "continue_fast", "init_weight": start.source, **_batch("continue_fast", images)}
+    crop = min(crop, max(16, max(sizes_to_try(weights, reach)) // 2))
     flags |= {"input_size": in_whole_patches(2 * crop, weights), "small_size": in_whole_patches(crop, weights)}
     backbone = backbone_of(weights)
     return flags | {"train_blocks": math.ceil(backbone.depth / 3)} if backbone.blocks else flags
@@ -121,17 +129,19 @@ def seconds_per_image(known: Candidate, size: int) -> float:
 
 
 def blind_choice(candidates: Sequence[Candidate]) -> Repeats:
-    """The best plan on the benchmark: the first frozen network at its largest size, and all that was trained."""
+    """The best plan on the benchmark: all that was trained, and the first frozen network at its largest size."""
     weights = {part.name: BLIND_WEIGHTS[part.source] for part in candidates if part.features == "both"}
-    if frozen := [part for part in candidates if part.kind != "trained" and part.features == "layers"]:
-        largest = max((other for other in frozen if other.source == frozen[0].source), key=lambda other: other.size)
-        weights[largest.name] = BLIND_WEIGHTS["frozen"]
+    frozen = [part for part in candidates if part.kind != "trained" and part.features == "layers"]
+    if frozen := [part for part in frozen if part.source == frozen[0].source]:
+        continued = [part for part in candidates if part.source == "continued"]
+        largest = max((part for part in frozen if may_join(part, continued)), key=lambda part: part.size, default=None)
+        weights |= {largest.name: BLIND_WEIGHTS["frozen"]} if largest else {}
     return to_repeats(weights, candidates)
 
 
-def _batch(recipe: str, images: int) -> dict[str, int]:
-    """The recipe's batch, unless the images are too few for it or the ranks do not divide it."""
-    wanted = read_recipe(recipe)["bs"]
+def _batch(recipe: str, images: int, wanted: int | None = None) -> dict[str, int]:
+    """The wanted batch or the recipe's, unless the images are too few for it or the ranks do not divide it."""
+    usual = read_recipe(recipe)["bs"]
     unit = 2 * dist.get_world_size()
-    batch = max(unit, min(wanted, images) // unit * unit)
-    return {} if batch == wanted else {"bs": batch}
+    batch = max(unit, min(wanted or usual, images) // unit * unit)
+    return {} if batch == usual else {"bs": batch}

@@ -1,19 +1,24 @@
 """The search, stage by stage. Each stage saves what it found, so a launch goes on where the last one stopped."""
 
+import contextlib
 import logging
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from diptych import dist
-from diptych.configs.errors import UserError
+from diptych.configs.errors import OutOfMemory, UserError
 from diptych.configs.settings import UserFlags, Values, to_plain
 from diptych.data.sources.source import Source
 from diptych.engine.auto import plan, runs
 from diptych.engine.auto.clock import Clock
 from diptych.engine.auto.trials import Trials
+from diptych.engine.resolve.continuing import SHORT_RUN, backbone_share
 from diptych.engine.store.run.folder import RunFolder
-from diptych.engine.store.run.search_file import Candidate, Search, Training, write_search
+from diptych.engine.store.run.search_file import TRAINED_TITLES, Candidate, Search, Training, write_search
 from diptych.engine.store.weights import DownloadFailed, Weights, read_weights, single_network
+from diptych.utils import memory
 from diptych.utils.console import quiet
 
 log = logging.getLogger("diptych")
@@ -67,7 +72,7 @@ class Searcher:
         if self.search.frozen_done:
             return
         self._add([self.trials.try_pixels()])
-        sources = dict.fromkeys(plan.DOWNLOADS, "download")
+        sources = dict.fromkeys(plan.downloads(self.search.reach), "download")
         if self.asked.get("init_weight", "random") != "random":
             sources = {self.asked["init_weight"]: "given", **sources}
         time_is_up = self.clock.spent + plan.FROZEN_SHARE * self.clock.budget
@@ -76,22 +81,47 @@ class Searcher:
                 break
             if (weights := self.fetch(source, kind)) is None:
                 continue
-            for size in plan.sizes_to_try(weights):
-                if any(known.source == source and known.size == size for known in self.search.candidates):
-                    continue
-                with quiet():
-                    seconds = self.trials.seconds_for(weights, size)
-                # The first network is worth more of the budget than any training that it would displace.
-                if seconds > (time_is_up - self.clock.spent if self.frozen() else self._seconds_left() * 0.7):
-                    self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
-                    break
-                pool_seconds = seconds / len(self.trials.names) * min(pool_images, plan.USEFUL_POOL)
-                if self.frozen() and pool_seconds > plan.MODEL_SHARE * self.clock.budget / 2:
-                    self.note(f"{source} at {size} px was not tried: it would be too slow for the unlabelled images.")
-                    break
-                self._try(source, kind, size)
+            with self._giving_up_without_memory(source):
+                self._try_at_each_size(source, kind, weights, time_is_up, pool_images)
         self.search.frozen_done = True
         self.save()
+
+    def _try_at_each_size(self, source: str, kind: str, weights: Weights, time_is_up: float, pool_images: int) -> None:
+        for size in plan.sizes_to_try(weights, self.search.reach):
+            if self._has_tried(source, size):
+                continue
+            with quiet():
+                seconds = self.trials.seconds_for(weights, size)
+            # The first network is worth more of the budget than any training that it would displace.
+            if seconds > (time_is_up - self.clock.spent if self.frozen() else self._seconds_left() * 0.7):
+                self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
+                return
+            pool_seconds = seconds / len(self.trials.names) * min(pool_images, plan.USEFUL_POOL)
+            if self.frozen() and pool_seconds > plan.MODEL_SHARE * self.clock.budget / 2:
+                self.note(f"{source} at {size} px was not tried: it would be too slow for the unlabelled images.")
+                return
+            self._try(source, kind, size)
+
+    def _has_tried(self, source: str, size: int) -> bool:
+        return any(known.source == source and known.size == size for known in self.search.candidates)
+
+    @contextlib.contextmanager
+    def _giving_up_without_memory(self, source: str) -> Iterator[None]:
+        """Among several ranks, only where all of them have been told. Otherwise the others would be left waiting."""
+        try:
+            yield
+        except Exception as error:
+            is_known_to_all = isinstance(error, OutOfMemory) or dist.get_world_size() == 1
+            if not (memory.is_out_of_memory(error) and is_known_to_all):
+                raise
+            traceback.clear_frames(error.__traceback__)  # they hold its tensors
+            memory.free_unused(dist.get_device())
+            self.note(f"Memory ran out for {TRAINED_TITLES.get(source, source)}, and the search goes on.")
+            if source in TRAINED_TITLES:  # its weights have moved on since any score
+                self.search.candidates = [known for known in self.search.candidates if known.source != source]
+            if source in self.search.trainings:
+                self.search.trainings[source].state = "dropped"
+            self.save()
 
     def train_networks(self) -> None:
         """The small network first, so that the time saved by dropping it goes to continuing the best frozen one."""
@@ -149,6 +179,10 @@ class Searcher:
         self.folder.write(lambda: write_search(self.folder.path, self.search))
 
     def _train(self, name: str, start: Candidate | None, seconds: float) -> None:
+        with self._giving_up_without_memory(name):
+            self._train_and_try(name, start, seconds)
+
+    def _train_and_try(self, name: str, start: Candidate | None, seconds: float) -> None:
         deadline = self.clock.spent + seconds
         if name not in self.search.trainings:
             self.search.trainings[name] = Training(self._plan_run(name, start, seconds))
@@ -168,7 +202,10 @@ class Searcher:
                 self.save()
                 return
         self._train_to_deadline(name, flags, deadline)
-        self._try(name, "trained", runs.with_recipe(flags)["input_size"][0])
+        size = runs.with_recipe(flags)["input_size"][0]
+        self._try(name, "trained", size)
+        if start and not self._has_tried(start.source, size):  # at this size, joining it costs only its last blocks
+            self._try(start.source, start.kind, size)
         training.state = "done"
         self.save()
 
@@ -188,10 +225,10 @@ class Searcher:
     def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
         if start is None:
             weights = Weights("random weights")
-            flags = plan.scratch_flags(seconds, self.trials.inputs.input_size[0], len(self.images))
+            flags = plan.scratch_flags(self.search.reach, len(self.images))
         else:
             weights = self.weights_of(start.source, start.kind)
-            flags = plan.continuing_flags(start, weights, seconds, len(self.images))
+            flags = plan.continuing_flags(start, weights, self.search.reach, seconds, len(self.images))
         flags = self._with_data(name, flags | self.search.views)
         recipe = runs.with_recipe(flags)
         self.note(
@@ -200,6 +237,8 @@ class Searcher:
         )
         timed_flags = flags | self._flags_of_this_launch(name)
         steps = runs.steps_within(plan.SCHEDULE_STRETCH * seconds, timed_flags, weights, self.images)
+        if start and steps > SHORT_RUN:
+            flags["backbone_lr_scale"] = backbone_share(steps)
         return flags | {"max_steps": steps}
 
     def _with_data(self, name: str, flags: Values) -> dict[str, Any]:
@@ -225,6 +264,8 @@ class Searcher:
     def _try(self, source: str, kind: str, size: int) -> list[Candidate]:
         with quiet():
             found = self.trials.try_network(source, kind, self.weights_of(source, kind), size)
+        for candidate in found if source in self.search.trainings else ():
+            candidate.start = self.search.trainings[source].flags.get("init_weight")
         if not found:
             self.note(f"{source} gives features that are not finite, and is left out.")
         self.search.candidates = [
@@ -271,12 +312,13 @@ class Searcher:
         return self.clock.left - CLOSING_SECONDS - self.reserved_seconds - self.trials.seconds_to_choose(networks)
 
     def _seconds_for_training(self, start: Candidate | None) -> float:
-        """What is left, less the time to score the result."""
+        """What is left, less the time to score the result and its start at the same size."""
         seconds = self._seconds_left()
         if start is None:
             return seconds
-        flags = plan.continuing_flags(start, self.weights_of(start.source, start.kind), seconds, len(self.images))
-        return seconds - len(self.trials.names) * plan.seconds_per_image(start, flags["input_size"])
+        weights = self.weights_of(start.source, start.kind)
+        flags = plan.continuing_flags(start, weights, self.search.reach, seconds, len(self.images))
+        return seconds - 2 * len(self.trials.names) * plan.seconds_per_image(start, flags["input_size"])
 
     @staticmethod
     def _best(candidates: list[Candidate]) -> Candidate | None:

@@ -58,10 +58,15 @@ def choose(candidates: Sequence[Candidate], known: Labels) -> Repeats:
     return _choose_by({candidate.name: candidate.score or 0.0 for candidate in candidates}, candidates, known, None)
 
 
+def may_join(candidate: Candidate, others: Sequence[Candidate]) -> bool:
+    """Beside a continued network, its start must have the same size, at which the two share their frozen blocks."""
+    return all(other.size == candidate.size for other in others if other.start == candidate.source)
+
+
 def closing_work(known: Labels, networks: int) -> float:
     """How many times as long as one candidate's score `choose` and `nested_answers` take together."""
     usual, in_a_fold = (few_labels.count_draws(known.labels_n, draws) for draws in (DRAWS, DRAWS_IN_A_FOLD))
-    return 1 + FOLDS * (networks + 5) * in_a_fold / usual
+    return 3 + FOLDS * (networks + 7) * in_a_fold / usual
 
 
 def to_repeats(weights: dict[str, float], candidates: Sequence[Candidate]) -> Repeats:
@@ -106,14 +111,22 @@ def _choose_by(
 ) -> Repeats:
     ranked = sorted(candidates, key=lambda candidate: scores[candidate.name])
     best = ranked[-1]
-    best_forms = {candidate.source: candidate for candidate in ranked}.values()  # a later entry replaces a worse one
-    weights = {
-        form.name: math.exp((scores[form.name] - scores[best.name]) / POINTS_PER_FACTOR_E) for form in best_forms
-    }
-    repeats = to_repeats({name: weight for name, weight in weights.items() if weight >= LEAST_WEIGHT}, candidates)
-    if cross_validated(joined_kernel(repeats, candidates), known, rows) < scores[best.name] - SINGLE_MUST_LEAD_BY:
-        return {best.name: 1}
-    return repeats
+    joinable = [candidate for candidate in ranked if may_join(candidate, candidates)]
+    best_forms = {candidate.source: candidate for candidate in joinable}.values()  # a later entry replaces a worse one
+    top = scores[joinable[-1].name]
+    weights = {form.name: math.exp((scores[form.name] - top) / POINTS_PER_FACTOR_E) for form in best_forms}
+    weights = {name: weight for name, weight in weights.items() if weight >= LEAST_WEIGHT}
+
+    def score_of(parts: dict[str, float]) -> float:
+        return cross_validated(joined_kernel(to_repeats(parts, candidates), candidates), known, rows)
+
+    joined_score = score_of(weights)
+    for form in sorted(best_forms, key=lambda form: scores[form.name])[:-1]:
+        if form.kind != "trained" and form.name in weights:  # a frozen network costs much, and must show what it adds
+            others = {name: weight for name, weight in weights.items() if name != form.name}
+            if (others_score := score_of(others)) >= joined_score:
+                weights, joined_score = others, others_score
+    return {best.name: 1} if joined_score < scores[best.name] - SINGLE_MUST_LEAD_BY else to_repeats(weights, candidates)
 
 
 def _kernel(candidate: Candidate) -> Tensor:

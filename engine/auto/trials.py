@@ -25,8 +25,10 @@ from diptych.engine.store.weights import Weights
 from diptych.engine.store.weights.base import READING_SETTINGS
 from diptych.models.backbones.joined import Adapter, LayersAndLast
 from diptych.models.backbones.raw_pixels import RawPixels
+from diptych.utils.memory import explaining_out_of_memory
 
-BATCH_IMAGES = 16  # on a CPU, for each rank; a candidate may enlarge them a great deal
+# For each rank. They do not depend on the images' size, since a candidate may enlarge them a great deal.
+BATCH_IMAGES, BATCH_IMAGES_ON_CUDA = 8, 64
 
 
 class Trials:
@@ -35,7 +37,7 @@ class Trials:
     def __init__(self, source: Source, labelled: bool, inputs: InputSettings, compute: ComputeSettings) -> None:
         self.inputs = inputs
         importlib.import_module("sklearn.linear_model")  # now, so that its import is not timed as scoring
-        batch = BATCH_IMAGES * dist.get_world_size() if dist.get_device().type != "cuda" else None
+        batch = (BATCH_IMAGES_ON_CUDA if dist.get_device().type == "cuda" else BATCH_IMAGES) * dist.get_world_size()
         self.predictor = Predictor(inputs, compute, batch)
         self.batches = [copy.deepcopy(batch) for batch in self.predictor.batches(source)]
         self.pixels = self.predictor.collect(RawPixels(), self.batches)
@@ -44,6 +46,7 @@ class Trials:
             raise UserError("Fewer than two of the images to score on are readable. The check command says why.")
         readable = source.subset(self.pixels["indices"].numpy())
         self.known = selection.Labels(readable.labels, groups_of(readable)) if labelled else None
+        self._latest: tuple[Weights, int, nn.Module] | None = None
         self.scoring_seconds = 0.0  # what the latest candidate's score took, once its features were there
 
     def try_pixels(self) -> Candidate:
@@ -63,11 +66,12 @@ class Trials:
 
     def try_network(self, source: str, kind: str, weights: Weights, size: int) -> list[Candidate]:
         """Its last layer, its joined layers and, if it was trained here, both together. One pass gives them all."""
-        network = self._network(weights, size)
+        network = self._warm_network(weights, size)
         started = time.perf_counter()
         features_nd = self.predictor.collect(network, self.batches)["features"]
         speed = dist.broadcast_object(len(features_nd) / (time.perf_counter() - started))
         self.predictor.release(network)
+        self._latest = None
         if not features_nd.isfinite().all():
             return []
         extractor = network[1]
@@ -83,8 +87,7 @@ class Trials:
 
     def seconds_for(self, weights: Weights, size: int) -> float:
         """How long `try_network` would take, from one batch."""
-        network = self._network(weights, size)
-        self.predictor.collect(network, [dataclasses.replace(self.batches[0], **self._first_image())])  # warms up
+        network = self._warm_network(weights, size)
         started = time.perf_counter()
         self.predictor.collect(network, self.batches[:1])
         return dist.broadcast_object((time.perf_counter() - started) * len(self.batches))
@@ -99,9 +102,27 @@ class Trials:
         settings = vars(backbone) | vars(inputs) | {name: getattr(self.inputs, name) for name in READING_SETTINGS}
         return dataclasses.replace(weights, settings={name: value for name, value in settings.items() if value})
 
-    def _first_image(self) -> dict[str, Any]:
-        batch = self.batches[0]
-        return {"views": [batch.views[0][:1]], "labels": batch.labels[:1], "indices": batch.indices[:1]}
+    def _warm_network(self, weights: Weights, size: int) -> Any:
+        """Built once for `seconds_for` and `try_network`, and run on each shape of batch.
+
+        cuDNN tunes its kernels for every new shape, which must not be timed as the network's speed. A rank does this
+        alone, so that all can be told if it runs out of memory.
+        """
+
+        def build_and_run() -> nn.Module:
+            with explaining_out_of_memory(()):
+                network = self._network(weights, size)
+                by_size = {len(batch.indices): batch.views[0] for batch in self.batches if len(batch.indices)}
+                for images_bhwc in by_size.values():
+                    self.predictor.forward(
+                        network, images_bhwc[:1] if self.predictor.device.type == "cpu" else images_bhwc
+                    )
+            return network
+
+        if self._latest is None or self._latest[0] is not weights or self._latest[1] != size:
+            self._latest = None  # first, to free its memory
+            self._latest = weights, size, dist.together(build_and_run)
+        return self._latest[2]
 
     def _network(self, weights: Weights, size: int) -> Any:
         settings = self.complete_weights(weights, size, "layers").settings

@@ -21,6 +21,7 @@ from diptych.data.sources.source import Source, Splits
 from diptych.data.targets import open_eval_path, target_kind, without_label_flags
 from diptych.engine.auto.clock import Clock
 from diptych.engine.auto.labels import can_choose, set_choosers_apart, without_held_out, write_image_list
+from diptych.engine.auto.machine import USUAL_SIZE, measure_machine, plan_reach
 from diptych.engine.auto.model import SLOW_MODEL, STUDENT, ModelMaker
 from diptych.engine.auto.report import summarise_search, write_search_report
 from diptych.engine.auto.result import choose_parts, join_parts
@@ -50,9 +51,6 @@ from diptych.utils.console import attached_console, quiet
 log = logging.getLogger("diptych")
 
 UNLABELLED_PROBE = 96  # images, enough for the features' means and deviations
-# Labelled images are scored once for every candidate, so their number follows the budget.
-PROBE_PER_MINUTE = {"cpu": 32, "mps": 32, "cuda": 500}
-LARGEST_PROBE = 2000
 IMAGE_LIST = "images.csv"  # what the runs learn from, where that is not all of --data_path
 DATA_FLAGS = ("data_path", "include", "exclude", "label_pattern", "label_column", "target", "encoding")
 OTHER_FLAGS_OF_RUNS = ("stream", "channels", "resize", "seed")
@@ -188,21 +186,26 @@ def _new_or_resumed(path: Path, asked: UserFlags) -> tuple[Search, UserFlags]:
 
 
 def _look_at(images: Source, asked: UserFlags, search: Search) -> None:
-    """Fix the image that all candidates start from, and the views for training."""
+    """Fix how far the search reaches, the image that all candidates start from, and the views for training."""
     draft = Draft(seeing_whole_images(asked, Weights("the images")))
     stats = measure_images(draft, images)
     log_notes(stats)
     SkipList(len(images)).check_sample(stats.unreadable, stats.sampled)
+    precision = hardware.pick_precision(asked.or_default("precision"), dist.get_device())
+    machine = measure_machine(precision)
+    search.reach = plan_reach(machine, 60 * asked["budget_minutes"], min(stats.height, stats.width))
+    if (size := search.reach.size) > USUAL_SIZE:
+        draft.choose("input_size", (size, size))
     search.inputs = to_plain(vars(resolve_inputs(draft, stats, SizeRule(multiple_of=1, at_least=16))))
     before = set(draft.values) - {"views"}
     choose_views_by_appearance(draft, stats, images)
     chosen = [name for name in draft.values if name not in before]
     resolve_views(draft, stats)
     search.views = to_plain({name: draft[name] for name in ("views", *chosen)})
-    device = dist.get_device()
     search.notes.append(
-        f"{len(images):,} images of about {stats.height}x{stats.width}, on {dist.get_world_size()} x {device.type} "
-        f"in {hardware.pick_precision(asked.or_default('precision'), device)}."
+        f"{len(images):,} images of about {stats.height}x{stats.width}, on {machine.ranks} x {dist.get_device().type} "
+        f"in {precision}. With {machine.memory_bytes / 1e9:.0f} GB, and DINOv2-S at {machine.images_per_sec:,.0f} "
+        f"images a second, the search goes up to {search.reach.larger_download or 'DINOv2-S'} at {size} px."
     )
     for name, value in search.views.items():
         search.notes.append(f"Chose --{name} {value}: {draft.reasons.get(name, 'as asked')}.")
@@ -257,8 +260,7 @@ def _prepare_trials(
         rows = np.random.default_rng(seed).permutation(len(images))[:UNLABELLED_PROBE]
         trials = Trials(images.subset(np.sort(rows)), False, inputs, compute)
     else:
-        affordable = min(LARGEST_PROBE, PROBE_PER_MINUTE[dist.get_device().type] * asked["budget_minutes"])
-        source = choosers.subset(choose_rows(choosers.labels, int(affordable), seed))
+        source = choosers.subset(choose_rows(choosers.labels, search.reach.probe_images, seed))
         if not data.labels:
             [source], notes = with_groups([source], data)
             for note in notes:

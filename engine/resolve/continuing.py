@@ -63,10 +63,13 @@ def choose_head_rate(draft: Draft) -> None:
         draft.choose("base_lr", float(f"{base_lr:.3g}"), "for the new heads at this batch")
 
 
+def backbone_share(steps: int) -> float:
+    return float(f"{BACKBONE_SHARE * min(1, math.sqrt(SHORT_RUN / steps)):.2g}")
+
+
 def choose_backbone_rate(draft: Draft) -> None:
     steps = draft["max_steps"]
-    share = BACKBONE_SHARE * min(1, math.sqrt(SHORT_RUN / steps))
     reason = "a tenth of the heads' rate, and less in a long run, in which the weights have time to drift"
-    draft.choose("backbone_lr_scale", float(f"{share:.2g}"), reason)
+    draft.choose("backbone_lr_scale", backbone_share(steps), reason)
     warmup = round(min(0.05, max(0.01, HEAD_STEPS / steps)), 4)
     draft.choose("head_warmup", warmup, f"the new heads learn alone for {HEAD_STEPS} steps, within 1 to 5% of the run")

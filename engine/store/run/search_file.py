@@ -31,6 +31,7 @@ class Candidate:
     scale: Tensor
     kernel: Tensor | None = None  # see few_labels.kernel; None without labels, as is the score
     score: float | None = None
+    start: str | None = None  # the source of the frozen network that it was continued from
 
     @property
     def name(self) -> str:
@@ -48,6 +49,17 @@ class Candidate:
     @property
     def width(self) -> int:
         return len(self.mean)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far a search goes with its machine and its time."""
+
+    larger_download: str | None = None  # to try before the usual ones
+    size: int = 224  # the most pixels at which a network is used
+    batch: int = 32  # for continuing
+    scratch_size: int = 32  # of the small network
+    probe_images: int = 2000  # the most labelled images that score the candidates
 
 
 @dataclass
@@ -76,6 +88,7 @@ class Search:
     given: dict[str, Any]  # the flags of the first launch
     seconds: float = 0.0
     inputs: dict[str, Any] = field(default_factory=dict)  # of the image that all candidates start from
+    reach: Reach = field(default_factory=Reach)
     views: dict[str, Any] = field(default_factory=dict)  # the flags that were chosen for the data
     probe: dict[str, Any] = field(default_factory=dict)  # the names and labels of the images that are scored
     data: dict[str, Any] = field(default_factory=dict)  # the fingerprint of the training images
@@ -109,4 +122,6 @@ def read_search(folder: Path) -> Search | None:
     content["candidates"] = [Candidate(**values) for values in content["candidates"]]
     content["trainings"] = {name: Training(**values) for name, values in content["trainings"].items()}
     content["models"] = [ScoredModel(**values) for values in content.get("models", ())]
+    scored = len(content["probe"].get("names", ()))  # a search of version 1 has no reach, and keeps these images
+    content["reach"] = Reach(**content.get("reach", {"probe_images": scored or Reach.probe_images}))
     return Search(**content)

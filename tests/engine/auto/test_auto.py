@@ -4,8 +4,10 @@ import os
 import shlex
 import signal
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -14,9 +16,17 @@ from test_report import Page
 from test_weights import make_run
 
 import diptych
-from conftest import TINY, assert_same_run, checkpoint, make_images, refused, run_main
+from conftest import TINY, assert_same_run, checkpoint, make_images, refused, resolved, run_main
+from diptych import dist
+from diptych.data.sources.opening import open_data
 from diptych.engine.auto import plan, runs
+from diptych.engine.auto.machine import Machine
+from diptych.engine.auto.trials import Trials
+from diptych.engine.commands import auto
+from diptych.engine.inference.building import build_joined
 from diptych.engine.store.run.search_file import read_search
+from diptych.engine.store.weights import read_weights
+from diptych.engine.store.weights.base import Joined
 from diptych.engine.training.step import Stepper
 
 STEPS = 6
@@ -28,6 +38,7 @@ def without_network(*downloads):
     huggingface_hub.constants.HF_HUB_OFFLINE = True
     plan.DOWNLOADS = (*map(str, downloads), "hf:nobody/nothing")
     runs.steps_within = lambda *_: STEPS
+    auto.measure_machine = lambda precision: Machine(20, 8 * 10**9, dist.get_world_size())
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +140,24 @@ def test_the_joined_features_are_the_parts_own_and_the_same_everywhere(blind, im
     assert diptych.linear(data_path=images, init_weight=folder).top1 > 80
 
 
+def test_the_frozen_blocks_of_a_continued_network_and_its_start_are_computed_once(blind, tmp_path):
+    """Also in ONNX. That the features stay the parts' own is the test above."""
+    joined = read_weights(str(blind[0])).joined
+    apart = [build_joined(Joined(joined.inputs, [part]), torch.float32) for part in joined.parts]
+    images_bchw = torch.randn(2, 3, *joined.inputs.input_size)
+
+    def run(networks):
+        calls = []
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module)):
+            features_bd = torch.cat([network(images_bchw) for network in networks], 1)
+        return features_bd, sum(isinstance(module, torch.nn.Conv2d) for module in calls)
+
+    (expected, all_convolutions), (found, convolutions) = run(apart), run([build_joined(joined, torch.float32)])
+    assert torch.equal(found, expected) and convolutions <= all_convolutions - 4
+    exported = diptych.export(init_weight=blind[0], format="onnx", out=tmp_path / "joined.onnx")
+    assert sum(node.op_type == "Conv" for node in onnx.load(exported.path).graph.node) <= convolutions
+
+
 def test_training_takes_the_best_single_network_and_says_so(blind, images, tmp_path):
     flags = (*TINY[2:], "--data_path", images, "--init_weight", blind[0], "--stop_after_steps", 0)
     assert "Taking the best single network, continued" in run_main("finetune", *flags, "--exp_dir", tmp_path).output
@@ -153,6 +182,49 @@ def test_a_losing_run_is_dropped_at_its_first_look(flags, download, tmp_path):
     output = run_main(*flags, "--exp_dir", tmp_path, before=partial(with_a_hopeless_small_network, download)).output
     assert "Dropped the scratch network early" in output
     assert [checkpoint(tmp_path / name)["step"] for name in ("scratch", "continued")] == [2, STEPS]
+
+
+def with_little_memory(download, failing):
+    without_network(download)
+    try_network, encode = Trials.try_network, Stepper._encode
+
+    def try_or_fail(self, source, kind, *others):
+        if kind == failing:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return try_network(self, source, kind, *others)
+
+    def encode_or_fail(self, model, step, *others):
+        if failing == "continued" and self.clip and step == STEPS - 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return encode(self, model, step, *others)
+
+    Trials.try_network, Stepper._encode = try_or_fail, encode_or_fail
+
+
+@pytest.mark.parametrize("failing", ["download", "continued"])
+def test_running_out_of_memory_ends_one_candidate_and_not_the_search(failing, flags, download, tmp_path):
+    output = run_main(*flags, "--exp_dir", tmp_path, before=partial(with_little_memory, download, failing)).output
+    found = read_search(tmp_path)
+    assert "Memory ran out for" in output and found.finished and found.parts
+    assert not [one for one in found.candidates if failing in (one.kind, one.source)]
+
+
+def test_a_candidate_is_timed_only_after_it_has_seen_each_shape_of_batch(images, download, monkeypatch):
+    """cuDNN tunes its kernels at each new shape. Here that takes a minute of a stand-in clock."""
+    settings, now, shapes = resolved(input_size=16), [0.0], set()
+    trials = Trials(open_data([images]).train, False, settings.inputs, settings.compute)
+
+    def forward(network, images_bhwc):
+        now[0] += len(images_bhwc) / 100 + 60 * (len(images_bhwc) not in shapes)
+        shapes.add(len(images_bhwc))
+        return network(images_bhwc.permute(0, 3, 1, 2).float())
+
+    network = trials._network(weights := read_weights(str(download)), 32)
+    monkeypatch.setattr(trials, "_network", lambda *_: network)
+    monkeypatch.setattr(trials.predictor, "device", torch.device("meta"))
+    monkeypatch.setattr(trials.predictor, "forward", forward)
+    monkeypatch.setattr("diptych.engine.auto.trials.time", SimpleNamespace(perf_counter=lambda: now[0]))
+    assert trials.try_network("one", "download", weights, 32)[0].images_per_sec == pytest.approx(100)
 
 
 def test_bad_requests_are_refused_and_nothing_is_written(images, blind, tmp_path):

@@ -30,6 +30,28 @@ def test_equals_are_joined_and_noise_is_left_out():
     assert selection.choose([first, second, noise], KNOWN).keys() == {first.name, second.name}
 
 
+def chosen_sources(*candidates):
+    for entry in candidates:
+        entry.score = selection.cross_validated(entry.kernel, KNOWN)
+    chosen = selection.choose(candidates, KNOWN)
+    return [(entry.source, entry.size) for entry in candidates if entry.name in chosen]
+
+
+def test_a_frozen_network_is_joined_only_if_it_adds_something():
+    trained = candidate("continued", 0.35, 1)[0]
+    alike, other = (candidate("download", 0.35, seed, kind="download")[0] for seed in (1, 2))
+    assert len(chosen_sources(alike, trained)) == 1 and len(chosen_sources(other, trained)) == 2
+
+
+def test_the_start_of_a_continued_network_joins_it_only_at_its_size():
+    trained, same_size, larger = (
+        candidate("continued", 0.35, 1)[0],
+        *(candidate("download", signal, 2, kind="download")[0] for signal in (0.35, 0.38)),
+    )
+    trained.start, larger.size = "download", 64
+    assert chosen_sources(same_size, larger, trained) == [("download", 32), ("continued", 32)]
+
+
 @pytest.mark.parametrize(("second_score", "continued"), [(41.0, "first"), (45.0, "second")])
 def test_the_first_network_is_continued_unless_another_is_clearly_ahead(second_score, continued):
     frozen = [candidate(source, 0, 0, kind="download")[0] for source in ("first", "second")]
