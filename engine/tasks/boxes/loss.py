@@ -15,26 +15,39 @@ CELLS_FOR_AN_OBJECT = 9
 CONFIDENCE_POWER, IOU_POWER = 0.5, 3.0
 CENTRE_SPREAD = 0.35  # of an object's sides. Its middle is preferred, which decides while the boxes are still poor
 EXTRA_MASS = 6.0  # about that of one object
+TEACHERS_NOISE = 0.05  # a confidence below this is learned as 0
 
 
 def box_losses(
-    corners_bn4: Tensor, logits_bnc: Tensor, centres_n2: Tensor, targets_bm6: Tensor, stride: int
+    corners_bn4: Tensor,
+    logits_bnc: Tensor,
+    centres_n2: Tensor,
+    targets_bm6: Tensor,
+    stride: int,
+    teacher_bnk: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The quality focal loss (Li and others, 2020), and the GIoU loss of the cells that learn an object.
 
-    Both are means over the images, so they do not depend on how a batch is divided.
+    Both are means over the images, so they do not depend on how a batch is divided. `teacher_bnk` has the corners and
+    confidences that each cell of an unlabelled view is to learn, and zeros for the labelled views.
     """
     with torch.no_grad():
         objects_bn, qualities_bn, counts_bn = assign(corners_bn4, logits_bnc.sigmoid(), centres_n2, targets_bm6, stride)
         own_bn6 = targets_bm6.gather(1, objects_bn[..., None].expand(-1, -1, 6))
         wanted_bnc = torch.zeros_like(logits_bnc).scatter_(2, own_bn6[..., 4:5].long(), qualities_bn[..., None])
+        boxes_bn4 = own_bn6[..., :4]
+        if teacher_bnk is not None:
+            confidences_bnc = teacher_bnk[..., 4:] * (teacher_bnk[..., 4:] > TEACHERS_NOISE)
+            wanted_bnc = wanted_bnc + confidences_bnc
+            boxes_bn4 = torch.where(confidences_bnc.any(2, keepdim=True), teacher_bnk[..., :4], boxes_bn4)
+            qualities_bn = qualities_bn + confidences_bnc.amax(2)
         mass_b = qualities_bn.sum(1) + EXTRA_MASS
     errors_bnc = F.binary_cross_entropy_with_logits(logits_bnc, wanted_bnc, reduction="none")
     errors_bn = (errors_bnc * (logits_bnc.sigmoid() - wanted_bnc).square()).sum(2) * counts_bn
     # A box that is turned inside out gets its sides back in order, so that GIoU stays within its bounds.
     starts_bn2, ends_bn2 = corners_bn4.chunk(2, dim=2)
     ordered_bn4 = torch.cat([starts_bn2.minimum(ends_bn2), starts_bn2.maximum(ends_bn2)], dim=2)
-    misfits_bn = generalized_box_iou_loss(ordered_bn4, own_bn6[..., :4]) * qualities_bn
+    misfits_bn = generalized_box_iou_loss(ordered_bn4, boxes_bn4) * qualities_bn
     return (errors_bn.sum(1) / mass_b).mean(), (misfits_bn.sum(1) / mass_b).mean()
 
 

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from diptych.configs.errors import UserError
-from diptych.data.boxes.stored import CROWD, PLAIN, STEPS
-from diptych.data.views.with_boxes import PADDING, UNLABELLED
-from diptych.engine.inference.boxes import candidates, suppress
+from diptych.data.boxes.stored import STEPS
+from diptych.data.views.with_boxes import UNLABELLED
 from diptych.engine.tasks.boxes.loss import box_losses
 from diptych.engine.tasks.shared.layers import conv_block
 from diptych.models.backbones.description import Description
@@ -29,8 +28,6 @@ WIDTH = 96
 FIRST_CONFIDENCE = 0.01
 FIRST_DISTANCE = 2.5  # strides, from a cell to each side of its box
 BOX_WEIGHT = 2.0
-# A teacher's box above the first confidence is learned as an object. One above the second counts neither way.
-TEACHER_IS_SURE, TEACHER_DOUBTS = 0.45, 0.2
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,7 @@ class DetectorSettings:
     channels: int
     ema: float
     max_steps: int
+    flip_p: float
 
 
 class Pyramid(nn.Module):
@@ -109,6 +107,7 @@ class Detector(Supervised):
     def __init__(self, encoder: nn.Module, settings: DetectorSettings, classes: list[str]) -> None:
         pyramid = Pyramid(encoder, settings.channels, len(classes))
         super().__init__(encoder, pyramid, classes, settings.ema, settings.max_steps)
+        self.may_mirror = settings.flip_p > 0
 
     @classmethod
     def size_rule(cls, backbone: Description) -> SizeRule:
@@ -127,39 +126,40 @@ class Detector(Supervised):
         corners_bn4, logits_bnc = self.head(images_bchw, maps)
         # DDP wants a gradient for every layer, also for those after the last map.
         logits_bnc = logits_bnc + 0 * vector_bd.mean()
+        encodings = {"corners": corners_bn4, "logits": logits_bnc}
         if for_teacher:
-            targets_bn6 = self._with_teachers_boxes(targets_bn6, for_teacher[0])
-        return {"corners": corners_bn4, "logits": logits_bnc, "targets": targets_bn6}
+            is_unlabelled_b = targets_bn6[:, 0, 5] == UNLABELLED
+            encodings["teacher"] = corners_bn4.new_zeros(*logits_bnc.shape[:2], 4 + len(self.classes))
+            if is_unlabelled_b.any():
+                encodings["teacher"][is_unlabelled_b] = self._teachers_cells(for_teacher[0][is_unlabelled_b])
+        return encodings
 
     def loss(self, encodings: Encodings, inputs: Inputs) -> tuple[Tensor, Metrics]:
         grid = [math.ceil(side / STRIDE) for side in inputs.tensors[1].shape[2:]]
         centres_n2 = cell_centres(grid, encodings["corners"])
         class_loss, box_loss = box_losses(
-            encodings["corners"], encodings["logits"], centres_n2, encodings["targets"], STRIDE
+            encodings["corners"], encodings["logits"], centres_n2, inputs.tensors[0], STRIDE, encodings.get("teacher")
         )
         return class_loss + BOX_WEIGHT * box_loss, {"class_loss": class_loss.detach(), "box_loss": box_loss.detach()}
 
     @torch.no_grad()
-    def _with_teachers_boxes(self, targets_bn6: Tensor, images_bchw: Tensor) -> Tensor:
-        """A mean teacher (Tarvainen and Valpola, 2017; Liu and others, 2021)."""
-        if not (rows := (targets_bn6[:, 0, 5] == UNLABELLED).nonzero()[:, 0].tolist()):
-            return targets_bn6
+    def _teachers_cells(self, images_bchw: Tensor) -> Tensor:
+        """Every cell's box and confidences, with no threshold to choose (Zhou and others, 2022).
+
+        The teacher looks at the mirrored view, so that it has something to tell which the model does not see itself.
+        """
         modules = self.export_modules()
         with evaluating(teacher := BoxNetwork(modules["encoder"], modules["head"])):
-            cells_bnk = teacher(images_bchw[rows])
-        targets = list(targets_bn6)
-        limits_4 = cells_bnk.new_tensor(images_bchw.shape[:1:-1]).repeat(2)
-        for row, cells_nk in zip(rows, cells_bnk):
-            corners_n4 = cells_nk[:, :4].clamp(min=0).minimum(limits_4)
-            found_m6 = suppress(candidates(corners_n4, cells_nk[:, 4:], TEACHER_DOUBTS, 1.0))
-            kinds_m = torch.where(found_m6[:, 4] > TEACHER_IS_SURE, PLAIN, CROWD)
-            targets[row] = torch.column_stack([found_m6[:, :4], found_m6[:, 5], kinds_m]).to(targets_bn6.dtype)
-        padding_bn6 = targets_bn6.new_tensor([0, 0, 0, 0, 0, PADDING]).repeat(
-            len(targets), max(1, *map(len, targets)), 1
-        )
-        for padded_n6, own_n6 in zip(padding_bn6, targets):
-            padded_n6[: len(own_n6)] = own_n6
-        return padding_bn6
+            if not self.may_mirror:
+                return teacher(images_bchw)
+            return mirrored_cells(teacher(images_bchw.flip(3)), images_bchw.shape[3])
+
+
+def mirrored_cells(cells_bnk: Tensor, width: int) -> Tensor:
+    """For an input of this width, what `BoxNetwork` gives for it and for its mirror image turn into each other."""
+    cells_bnk = cells_bnk.unflatten(1, (-1, width // STRIDE)).flip(2).flatten(1, 2)
+    x1_bn, y1_bn, x2_bn, y2_bn = cells_bnk[..., :4].unbind(2)
+    return torch.cat([torch.stack([width - x2_bn, y1_bn, width - x1_bn, y2_bn], dim=2), cells_bnk[..., 4:]], dim=2)
 
 
 def cell_centres(grid: Any, like: Tensor) -> Tensor:

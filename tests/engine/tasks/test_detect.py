@@ -22,10 +22,10 @@ import diptych
 from conftest import ROOT, TINY_VIT, assert_same_run, losses, resolved, run_main
 from diptych.__main__ import main
 from diptych.data.boxes.stored import CROWD, DIFFICULT, PLAIN, Boxes
-from diptych.data.views.with_boxes import Framing
+from diptych.data.views.with_boxes import UNLABELLED, Framing
 from diptych.engine.inference.boxes import BoxHead, Detections
 from diptych.engine.inference.predictor import Predictor
-from diptych.engine.tasks.boxes import network, rules, scoring
+from diptych.engine.tasks.boxes import loss, network, rules, scoring
 from diptych.engine.tasks.shared import pool
 
 PAGE = (ROOT / "docs/boxes.md").read_text()
@@ -195,7 +195,22 @@ def test_a_large_image_gets_the_same_boxes_from_predict_and_from_onnx(home, tmp_
 
 def with_an_early_pool():
     pool.POOL_FROM_EPOCH = pool.POOL_FROM_STEP = 0
-    network.TEACHER_IS_SURE, network.TEACHER_DOUBTS = 0.02, 0.01
+    loss.TEACHERS_NOISE = 0.005
+
+
+def test_the_cells_of_a_mirrored_view_are_put_back_in_their_places():
+    centres = network.cell_centres((2, 3), torch.zeros(1))
+    mirrored = torch.cat([centres - torch.tensor([1, 2]), centres + torch.tensor([5, 3]), centres[:, :1]], 1)[None]
+    expected = torch.cat([centres - torch.tensor([5, 2]), centres + torch.tensor([1, 3]), 24 - centres[:, :1]], 1)[None]
+    assert torch.equal(network.mirrored_cells(mirrored, 24), expected)
+
+
+def test_an_unlabelled_view_has_no_loss_where_the_model_agrees_with_its_teacher():
+    centres = network.cell_centres((2, 3), torch.zeros(1))
+    corners, logits = torch.cat([centres - 3, centres + 4], 1)[None], torch.linspace(-2, 2, 12).view(1, 6, 2)
+    unlabelled, teacher = torch.tensor([[[0.0, 0, 0, 0, 0, UNLABELLED]]]), torch.cat([corners, logits.sigmoid()], 2)
+    assert max(loss.box_losses(corners, logits, centres, unlabelled, 8, teacher)) < 1e-6
+    assert min(loss.box_losses(corners + 2, -logits, centres, unlabelled, 8, teacher)) > 0.05
 
 
 def test_unlabelled_images_join_a_run_that_resumes_exactly_on_other_ranks(home, tmp_path):
