@@ -25,6 +25,7 @@ POOL_PER_CLASS = 100  # labels are drawn from this many. Draws from a smaller po
 SCORED_IMAGES = 2000
 DRAWS = 20  # for up to ten classes
 MOST_DRAWN = 2500  # images in one fit, whose cost grows with the cube of that
+MOST_IN_POOL, MOST_DRAWN_FOR_CURVE = 3000, 500  # images, so that many classes cost little more than few
 STANDINGS = {"better": "behind", "no better": "level", "worse": "level", "too few labels": "too few labels"}
 
 
@@ -71,7 +72,7 @@ def choose_images(
             f"compare fits on at most {MOST_DRAWN:,} images. Give --labels_per_class {MOST_DRAWN // len(classes)} or "
             "less, or use the linear command, which takes any number."
         )
-    pool_per_class = max(POOL_PER_CLASS, 2 * (per_class or 0))
+    pool_per_class = max(min(POOL_PER_CLASS, MOST_IN_POOL // len(classes)), 2 * (per_class or 0))
     pool = pool.subset(np.sort(few_labels.draw_labels(pool.labels, pool_per_class, 1, SPLIT_SEED)[0]))
     held_out = held_out.subset(stratified_sample(held_out.labels, most_scored))
     pool_is_scored = may_score_pool and len(pool) == len(split.train) and len(pool) + len(held_out) <= most_scored
@@ -158,5 +159,5 @@ def _label_counts(class_sizes: np.ndarray, asked: int | None) -> tuple[int, list
     per_class = min(asked or LABELS_PER_CLASS, max(1, 2 * typical // 3))  # or all draws would be nearly the same
     if asked and per_class < asked:
         log.warning(f"A typical class has {typical} images to draw from, so a draw takes {per_class}, not {asked}.")
-    points = [count for count in CURVE if count <= typical and np.minimum(class_sizes, count).sum() <= MOST_DRAWN]
-    return per_class, sorted({*points, per_class})
+    points = (count for count in CURVE if np.minimum(class_sizes, count).sum() <= MOST_DRAWN_FOR_CURVE)
+    return per_class, sorted({*(count for count in points if count <= typical), per_class})

@@ -73,7 +73,7 @@ def draw_labels(
 
 def fit_and_predict(kernel_nm: Tensor, labels_n: np.ndarray, drawn_rows: np.ndarray) -> Tensor:
     """(n, classes) logits of every row, from the probe on the drawn rows alone."""
-    kernel_nk = kernel_nm.numpy()[:, drawn_rows].astype(np.float64)
+    kernel_nk = kernel_nm.numpy()[:, drawn_rows]
     classes = int(labels_n.max()) + 1
     [(weights_ck, bias_c)] = fit_on_kernel(kernel_nk[drawn_rows], labels_n[drawn_rows], classes, [USUAL_DECAY])
     return torch.from_numpy(kernel_nk @ weights_ck.T + bias_c)

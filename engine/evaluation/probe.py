@@ -166,13 +166,14 @@ def fit_on_kernel(
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """The same from the features' inner products, at a cost that does not depend on their width.
 
-    The weights are (classes, images): an image's logits are its inner products with these images, times them.
+    The weights are (classes, images): an image's logits are its inner products with these images, times them. The
+    solver works in the kernel's precision.
     """
     jitter = JITTER * max(np.trace(kernel_nn), 1.0) * np.eye(len(kernel_nn)) / math.sqrt(len(kernel_nn))
     factor_nn = scipy.linalg.cholesky(kernel_nn + jitter, lower=True)  # its rows have those inner products
     return [
         (scipy.linalg.solve_triangular(factor_nn, weight_cn.T, lower=True, trans="T").T, bias_c)
-        for weight_cn, bias_c in fit_logistic(factor_nn, labels_n, classes, decays)
+        for weight_cn, bias_c in fit_logistic(factor_nn.astype(kernel_nn.dtype), labels_n, classes, decays)
     ]
 
 
