@@ -17,6 +17,7 @@ import functools
 import json
 import math
 import statistics
+import sys
 import timeit
 from collections import defaultdict
 from importlib.resources import files
@@ -30,9 +31,11 @@ from sklearn.model_selection import train_test_split
 from sklearn.preprocessing import StandardScaler
 
 import diptych
+from diptych.engine.inference.building import prepare_for_inference
 from diptych.utils import hardware
 
 LABELLED, FITTED, DRAWS = 30, 10, 10
+NATIVE_PRECISION = hardware.pick_precision("auto", torch.device("cpu"))
 RESNET, DINOV2 = "timm:resnet18.a1_in1k", "hf:facebook/dinov2-small"
 DOWNLOADS = {"resnet18": (RESNET, 128), "dinov2": (DINOV2, 224), "dinov2_112": (DINOV2, 112)}
 CONTINUED = f"--init_weight {DINOV2} --input_size 112"
@@ -50,6 +53,8 @@ RUNS = {
     "dino_3": ("the same by `dino`, 3 minutes", f"--method dino {CONTINUED} --budget_minutes 3"),
     "dino_10": ("the same by `dino`, 10 minutes", f"--method dino {CONTINUED} --budget_minutes 10"),
     "auto": ("`auto`, 10 minutes", "auto --budget_minutes 10 --eval_path {few}"),
+    "auto_5": ("`auto`, 5 minutes", "auto --budget_minutes 5 --eval_path {few}"),
+    "released": ("`auto` of --release, 10 minutes", "auto --budget_minutes 10 --eval_path {few}"),
     "blind": ("`auto` without labels, 10 minutes", "auto --budget_minutes 10"),
     "student": ("ResNet-18 taught by `auto`'s encoder", "--config distill_fast --teacher {auto}"),
 }
@@ -103,27 +108,32 @@ def few_label_score(features_nd: np.ndarray, labels_n: np.ndarray, labelled: int
 
 @functools.cache
 def last_and_layers(weights: str, size: int, images: tuple[Path, ...]) -> dict[str, torch.Tensor]:
-    """Both from one pass over the whole images on the CPU, in the precision that embed would take there."""
+    """Both from one pass over the whole images on the CPU, in its fastest precision."""
     encoder = diptych.load_encoder(weights, input_size=size, features="layers", crop_share=1)
     cpu = torch.device("cpu")
     parts = np.array_split(images, math.ceil(len(images) / 16))
-    with torch.inference_mode(), hardware.configured(), hardware.autocast(hardware.pick_precision("auto", cpu), cpu):
+    with torch.inference_mode(), hardware.configured(), hardware.autocast(NATIVE_PRECISION, cpu):
         batches = (torch.stack([encoder.preprocess(image) for image in part]) for part in parts)
         last, layers = zip(*(encoder.network.forward_both(batch) for batch in batches))
     return {"last": torch.cat(last).float(), "layers": torch.cat(layers).float()}
 
 
-def forward_speed(weights: Path) -> float:
-    """Images a second through the encoder alone, in the precision that embed would take on the CPU."""
-    encoder = diptych.load_encoder(weights)
-    images_bchw = torch.randn(16, encoder.inputs.channels, *encoder.inputs.input_size)
-    cpu = torch.device("cpu")
-    with torch.inference_mode(), hardware.configured(), hardware.autocast(hardware.pick_precision("auto", cpu), cpu):
-        encoder(images_bchw)
-        return len(images_bchw) / statistics.median(timeit.repeat(lambda: encoder(images_bchw), number=1, repeat=5))
+def forward_speeds(weights: Path) -> dict[str, float]:
+    """Images a second through the encoder alone, as `embed` computes, and in turns through DINOv2-S at 224 px."""
+    cpu, times = torch.device("cpu"), defaultdict(list)
+    encoders = {
+        "images_per_sec": diptych.load_encoder(weights),
+        "dinov2_images_per_sec": diptych.load_encoder(DINOV2, input_size=224),
+    }
+    networks = {name: prepare_for_inference(encoder.network, cpu) for name, encoder in encoders.items()}
+    with torch.inference_mode(), hardware.configured():
+        for name in 4 * list(encoders):
+            images_bchw = torch.randn(8, encoders[name].inputs.channels, *encoders[name].inputs.input_size)
+            times[name].append(timeit.timeit(functools.partial(networks[name], images_bchw), number=1))
+    return {name: 8 / statistics.median(own[1:]) for name, own in times.items()}
 
 
-def run_contender(contender: str, data: Path, seed: int, folder: Path) -> dict[str, dict[str, float]]:
+def run_contender(contender: str, data: Path, seed: int, folder: Path, release: Path) -> dict[str, dict[str, float]]:
     rng = np.random.default_rng(seed)
     classes = sorted((data / "train").iterdir())
     labelled = [image for each in classes for image in rng.permutation(sorted(each.iterdir()))[:LABELLED]]
@@ -143,12 +153,14 @@ def run_contender(contender: str, data: Path, seed: int, folder: Path) -> dict[s
         unlabelled = write_list(folder / "unlabelled.csv", sorted(data.glob("train/*/*")), with_labels=False)
         paths = {"few": write_list(folder / "few.csv", labelled, with_labels=True), "auto": folder / "auto"}
         flags = [word.format(**paths) for word in RUNS[contender][1].split()]
-        ran = measure.run(*measure.MAIN, *flags, "--exp_dir", weights, "--data_path", unlabelled, "--seed", seed)
+        main = (sys.executable, release / "main.py") if contender == "released" else measure.MAIN
+        ran = measure.run(*main, *flags, "--exp_dir", weights, "--data_path", unlabelled, "--seed", seed)
         timing = {"seconds": ran.seconds}
-    found = diptych.embed(data_path=write_list(folder / "scored.csv", scored, with_labels=False), init_weight=weights)
+    scored_list = write_list(folder / f"scored_{contender}.csv", scored, with_labels=False)
+    found = diptych.embed(data_path=scored_list, init_weight=weights, precision=NATIVE_PRECISION)
     assert [Path(path).name for path in found.paths] == [image.name for image in scored]
-    if contender in ("auto", "student"):
-        timing["images_per_sec"] = forward_speed(weights)
+    if contender in ("auto", "auto_5", "released", "student"):
+        timing |= forward_speeds(weights)
     return {contender: result(found.features) | timing}
 
 
@@ -167,7 +179,8 @@ def print_table(out: Path, sets: list[str]) -> None:
         if "seconds" in runs[0]:
             text += f", in {max(run['seconds'] for run in runs):.0f} s"
         if "images_per_sec" in runs[-1]:
-            text += f", {runs[-1]['images_per_sec']:.0f} images/s"
+            ratios = (run["images_per_sec"] / run["dinov2_images_per_sec"] for run in runs)
+            text += f", at least {min(ratios):.2f} times DINOv2-S's speed"
         return text
 
     print(f"| encoder | {' | '.join(sets)} |\n|---|{'---|' * len(sets)}")
@@ -182,6 +195,7 @@ def main() -> None:
     parser.add_argument("sets", type=Path, nargs="+")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only", nargs="+", default=CONTENDERS, choices=CONTENDERS)
+    parser.add_argument("--release", type=Path, default=measure.ROOT, help="a checkout to compare auto with")
     args = parser.parse_args()
     out = args.out.resolve()
     for given in args.sets:
@@ -191,7 +205,7 @@ def main() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             for contender in args.only:
                 if not (path := folder / f"{contender}.json").exists():
-                    path.write_text(json.dumps(run_contender(contender, data, seed, folder)))
+                    path.write_text(json.dumps(run_contender(contender, data, seed, folder, args.release)))
     print_table(out, [given.name for given in args.sets])
 
 

@@ -41,7 +41,8 @@ def last_line(*command: object) -> dict:
 def train_ours(data: Path, model: str, size: int, batch: int, steps: int, folder: Path) -> dict:
     flags = ("--exp_dir", folder, "--data_path", data, "--model", model, "--input_size", size, "--bs", batch)
     flags += ("--blur_p", 0.5, "--queue_size", 4096, "--eval_images", 500)  # lightly's blur and queue
-    flags += ("--opt", "adamw")  # plain MoCo v2, without the additions of the recipe moco_resnet18
+    flags += ("--opt", "adamw", "--resnet_start", "timm", "--temperature", 0.2)
+    flags += ("--symmetric", "false", "--batch_negatives", "false", "--proj_out_bn", "false")  # plain MoCo v2
     result = measure.run(*measure.MAIN, *flags, "--max_steps", steps + WARM_STEPS, "--log_every", max(1, steps // 50))
     speed = measure.images_per_sec(measure.training_rows(folder), WARM_STEPS)
     return {"images_per_sec": speed, "peak_mb": result.peak_mb}
@@ -66,7 +67,7 @@ def compare_training(name: str, data: Path, size: int, batch: int, seconds: floa
     native, documented, tuned, ours, bare, standardized = means
 
     work, speed = f"MoCo, resnet18, {name} at {size} px, batch {batch}", ours["images_per_sec"]
-    targets = (2.5, 2) if size == 32 else (2.5 if native["bf16"] else 1.3, 1.8 if native["bf16"] else 1.05)
+    targets = (2.5, 3) if size == 32 else (2.5 if native["bf16"] else 1.3, 2.5 if native["bf16"] else 1.6)
     row(work, speed, documented["images_per_sec"], "lightly as documented", targets[0])
     row(work, speed, tuned["images_per_sec"], "lightly tuned", targets[1])
     row(work, speed, bare["images_per_sec"], "our step on ready tensors", 0.9 if size != 32 else 0)

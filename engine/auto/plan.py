@@ -28,7 +28,7 @@ SCRATCH_SHARE = 0.2  # for the small network, beside a network to continue
 LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
 MODEL_SHARE = 0.25  # with --labels, the most for the encoder's pass over the pool
 STUDENT_SHARE = 0.3  # with a --min_speed that no frozen network has
-FIRST_LOOK = 0.35  # of a run's steps, after which it is scored and may be dropped
+FIRST_LOOK = 0.35  # of a run's steps, after which its speed is known, and the small network is scored
 # A schedule is planned this much longer than its time. Cutting a cosine's tail costs less than leaving time unused.
 SCHEDULE_STRETCH = 1.2
 
@@ -38,9 +38,10 @@ FEWEST_IN_POOL, USEFUL_POOL = 300, 5000  # images: however short the time, and a
 STUDENT_IMAGES = 40_000  # that a student should see. For that it is made smaller, down to the usual size
 USUAL_STUDENT_SIZE = 64
 
-# A run is dropped at its first look if it is this many points under the best candidate so far. The small network
-# starts from nothing and still has far to go then. The continued one starts from that candidate's level.
-DROP_MARGINS = {"scratch": 14.0, "continued": 8.0}
+# The small network is dropped at its first look if it is this many points under the best candidate, which leaves its
+# time for continuing. It starts from nothing, and still has far to go then.
+DROP_MARGIN = 14.0
+HOPELESS_MARGIN = 12.0  # points under the best, at which a frozen network is not tried at a larger size
 # Without labels, the weights of the parts. The small network helps much on some images and harms a little on others.
 BLIND_WEIGHTS = {"frozen": 1.0, "continued": 1.0, "scratch": 0.5}
 
@@ -73,6 +74,11 @@ def network_to_continue(frozen: Sequence[Candidate]) -> Candidate | None:
         return (candidate.score or 0.0) + HEAD_START * (candidate.source == frozen[0].source)
 
     return max(frozen, key=standing, default=None)
+
+
+def is_hopeless(source: str, frozen: Sequence[Candidate]) -> bool:
+    own = [candidate.score for candidate in frozen if candidate.source == source and candidate.score is not None]
+    return bool(own) and max(own) < max(candidate.score or 0.0 for candidate in frozen) - HOPELESS_MARGIN
 
 
 def scratch_flags(reach: Reach, images: int) -> dict[str, Any]:

@@ -90,6 +90,9 @@ class Searcher:
         for size in plan.sizes_to_try(weights, self.search.reach):
             if self._has_tried(source, size):
                 continue
+            if plan.is_hopeless(source, self.frozen()):
+                self.note(f"{source} at {size} px was not tried: it was far behind at a smaller size.")
+                return
             with quiet():
                 seconds = self.trials.seconds_for(weights, size)
             # The first network is worth more of the budget than any training that it would displace.
@@ -197,7 +200,7 @@ class Searcher:
         if runs.progress(folder)[0] <= first_look:
             runs.train_until(self.pretrain, first_look, flags)
             self.save()
-            if self._is_losing(name, flags):
+            if start is None and self._is_losing(name, flags):
                 training.state = "dropped"
                 self.save()
                 return
@@ -256,7 +259,7 @@ class Searcher:
             return False
         own = self._best(self._try(name, "trained", runs.with_recipe(flags)["input_size"][0]))
         score = own.score if own and own.score is not None else 0.0
-        if score >= rival.score - plan.DROP_MARGINS[name]:
+        if score >= rival.score - plan.DROP_MARGIN:
             return False
         self.note(f"Dropped the {name} network early: it scored {score:.1f}, and {rival.title} {rival.score:.1f}.")
         return True

@@ -175,7 +175,7 @@ def test_with_nothing_to_download_it_trains_from_scratch_and_says_so(tmp_path):
 
 def with_a_hopeless_small_network(download):
     without_network(download)
-    plan.DROP_MARGINS = {"scratch": -101, "continued": 101}
+    plan.DROP_MARGIN = -101
 
 
 def test_a_losing_run_is_dropped_at_its_first_look(flags, download, tmp_path):

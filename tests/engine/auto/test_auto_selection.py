@@ -59,6 +59,13 @@ def test_the_first_network_is_continued_unless_another_is_clearly_ahead(second_s
     assert plan.network_to_continue(frozen).source == continued
 
 
+@pytest.mark.parametrize(("score", "is_hopeless"), [(60.0, True), (75.0, False), (None, False)])
+def test_a_network_far_behind_is_not_tried_at_a_larger_size(score, is_hopeless):
+    frozen = [candidate(source, 0, 0, kind="download")[0] for source in ("first", "second")]
+    frozen[0].score, frozen[1].score = score and 80.0, score
+    assert plan.is_hopeless("second", frozen) == is_hopeless and not plan.is_hopeless("untried", frozen)
+
+
 def test_repeating_a_part_gives_the_kernel_that_was_scored_and_the_share_that_was_meant():
     (wide, wide_nd), (narrow, narrow_nd) = candidate("a", 0.3, 1, width=120), candidate("b", 0.3, 2, width=10)
     repeats = selection.to_repeats({wide.name: 1.0, narrow.name: 0.5}, [wide, narrow])
