@@ -27,7 +27,7 @@ AP = Curves(
     "Average precision (%)",
     "On held-out images. For AP50 a box must overlap its object by half. AP asks for ever more, up to 95%.",
     {"val_ap50": "AP50", "val_ap": "AP"},
-    {"val_constant_ap50": "AP50 of the commonest places"},
+    {"val_constant_ap50": "baseline's AP50"},
 )
 
 
