@@ -9,6 +9,7 @@ import torch
 
 from diptych.configs.contenders import PIXELS
 from diptych.configs.errors import UserError
+from diptych.data.progress import with_progress
 from diptych.data.sources.source import Source
 from diptych.engine.evaluation import few_labels
 from diptych.engine.evaluation.intervals import paired_difference
@@ -104,7 +105,7 @@ def rank(features: Mapping[str, Features], sample: Sample, per_class: int | None
     curves: dict[str, dict[int, float]] = {}
     right: dict[str, np.ndarray] = {}
     scored = slice(0 if sample.pool_is_scored else sample.pool_size, None)
-    for name, found in features.items():
+    for name, found in with_progress(features.items(), "Scoring", "encoders"):
         features_nd = torch.from_numpy(found.values_nd[np.isin(found.indices_n, kept_n)])
         kernel_nm = few_labels.kernel(features_nd, slice(sample.pool_size), columns=sample.pool_size)
         answers = {

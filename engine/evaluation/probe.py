@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from diptych.data.progress import with_progress
 from diptych.engine.evaluation.confidence import calibrate
 from diptych.engine.evaluation.features import BLOCK, mean_and_scale
 from diptych.engine.evaluation.sampling import fold_masks, stratified_sample
@@ -113,7 +114,7 @@ def fit_head(examples: Examples) -> Fit:
 def cross_validated_logits(examples: Examples, folds: Sequence[np.ndarray]) -> Tensor:
     """Each fold chooses its own decay, so that no scored image has had a say in it."""
     logits_nc = torch.zeros(len(examples.rows), examples.classes)
-    for scored in folds:
+    for scored in with_progress(folds, "Cross-validating", "folds"):
         if scored.any() and not scored.all():
             logits_nc[scored] = fit_head(examples.subset(~scored)).head.logits(examples.subset(scored))
     return logits_nc
@@ -149,7 +150,7 @@ def fit_logistic(
     )
     present_k = np.unique(labels_n)
     solutions = []
-    for decay in decays:
+    for decay in with_progress(decays, "Fitting a head", "decays"):
         weight_cd, bias_c = np.zeros((classes, features_nd.shape[1])), np.full(classes, ABSENT)
         bias_c[present_k] = 0.0
         if len(present_k) > 1:

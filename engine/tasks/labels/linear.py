@@ -7,6 +7,7 @@ import statistics
 import numpy as np
 import torch
 
+from diptych.data.progress import with_progress
 from diptych.engine.evaluation import probe
 from diptych.engine.evaluation.probe import ABSENT, USUAL_DECAY, Examples, LinearHead
 from diptych.engine.tasks.labels.readout import LabelReadout, calibrate
@@ -19,7 +20,7 @@ def fit_labels(examples: Examples, truth_nk: np.ndarray) -> FittedHead:
     weight_kd = torch.zeros(labels, examples.features_nd.shape[1], dtype=torch.float64)
     bias_k = torch.zeros(labels, dtype=torch.float64)
     thresholds, decays = [0.0] * labels, []
-    for label, truth_n in enumerate(truth_nk.T):
+    for label, truth_n in enumerate(with_progress(truth_nk.T, "Fitting heads", "labels")):
         known = examples.subset(~np.isnan(truth_n[examples.rows]))
         known = dataclasses.replace(known, labels_n=(truth_n == 1).astype(np.int64), classes=2)
         positives = int(known.labels.sum())

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from diptych import dist
+from diptych.data.progress import with_progress
 from diptych.data.sources.source import Source
 from diptych.data.targets import targets_of
 from diptych.engine.evaluation.features import effective_rank, store_features
@@ -70,7 +71,7 @@ def fit_frozen(fit_head: FitHead, model: Model, split: ScoringSplit, scratch_fol
             return FrozenFit(fitted, len(readable_n), rank, scored_n, answers)
         # Each fold makes all its own choices, so that no scored image has had a say in them.
         parts = []
-        for left_out_n in (fold[readable_n] for fold in split.folds):
+        for left_out_n in (fold[readable_n] for fold in with_progress(split.folds, "Cross-validating", "folds")):
             scored = np.flatnonzero(left_out_n & np.isin(readable_n, split.cross_validated_rows()))
             if len(scored) and not left_out_n.all():
                 of_fold = fit_head(train.subset(~left_out_n), truth_nk)
