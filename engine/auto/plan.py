@@ -16,9 +16,12 @@ from diptych.models.backbones.description import Description, describe
 
 DOWNLOADS = (SMALL.source, "timm:resnet18.a1_in1k")  # the likeliest to win first
 SIZES = (112, 224)
-# For continuing: each size of crop, and the steps that must remain with it. The network is then used at twice the size.
+# For continuing: each size of crop, and the steps that must remain with it.
 # Up to 84 px, larger crops gain more than further steps do.
 STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800, 168: 1500, 224: 1500}
+# The network is then used at twice the crop. After small crops it gains from more, up to a size at which a join with
+# its start is still about as fast as that start alone at 224 px.
+LARGEST_ZOOM, MOST_ZOOMED_SIZE = 2.6, 182
 HEAD_START = 3.0  # points, about the noise of a score on a few hundred labels
 LEAST_COLOUR_SHARE = 0.2  # see Trials.colour_share; from here on, colour counts as the signal
 
@@ -100,8 +103,10 @@ def continuing_flags(start: Candidate, weights: Weights, reach: Reach, seconds: 
         for size, steps in STEPS_FOR_CROP.items()
         if steps * batch * PASSES_FOR_AN_IMAGE * seconds_per_image(start, size) <= max(seconds, 0)
     )
-    crop = min(crop, max(16, max(sizes_to_try(weights, reach)) // 2))
-    flags |= {"input_size": in_whole_patches(2 * crop, weights), "small_size": in_whole_patches(crop, weights)}
+    largest = max(32, *sizes_to_try(weights, reach))
+    crop = min(crop, largest // 2)
+    size = max(2 * crop, min(int(LARGEST_ZOOM * crop), MOST_ZOOMED_SIZE, largest))
+    flags |= {"input_size": in_whole_patches(size, weights), "small_size": in_whole_patches(crop, weights)}
     backbone = backbone_of(weights)
     return flags | {"train_blocks": math.ceil(backbone.depth / 3)} if backbone.blocks else flags
 

@@ -19,6 +19,9 @@ FOLDS = 4
 # than a search over all weights, which on a few hundred labels would mostly fit their noise.
 POINTS_PER_FACTOR_E = 8.0
 LEAST_WEIGHT = 0.25  # a part that deserves less is not worth its time
+# But what was trained here keeps a weight while it is within these points. A small network costs next to nothing, and
+# sees other things than a download, so it helps even from far behind.
+TRAINED_WEIGHT, TRAINED_WITHIN = 0.3, 25.0
 SINGLE_MUST_LEAD_BY = 1.0  # points; within that, a join is the safer bet
 
 Repeats = dict[str, int]  # by the candidate's name
@@ -114,7 +117,7 @@ def _choose_by(
     joinable = [candidate for candidate in ranked if may_join(candidate, candidates)]
     best_forms = {candidate.source: candidate for candidate in joinable}.values()  # a later entry replaces a worse one
     top = scores[joinable[-1].name]
-    weights = {form.name: math.exp((scores[form.name] - top) / POINTS_PER_FACTOR_E) for form in best_forms}
+    weights = {form.name: _weight(form, behind=top - scores[form.name]) for form in best_forms}
     weights = {name: weight for name, weight in weights.items() if weight >= LEAST_WEIGHT}
 
     def score_of(parts: dict[str, float]) -> float:
@@ -127,6 +130,11 @@ def _choose_by(
             if (others_score := score_of(others)) >= joined_score:
                 weights, joined_score = others, others_score
     return {best.name: 1} if joined_score < scores[best.name] - SINGLE_MUST_LEAD_BY else to_repeats(weights, candidates)
+
+
+def _weight(candidate: Candidate, behind: float) -> float:
+    least = TRAINED_WEIGHT if candidate.kind == "trained" and behind <= TRAINED_WITHIN else 0.0
+    return max(least, math.exp(-behind / POINTS_PER_FACTOR_E))
 
 
 def _kernel(candidate: Candidate) -> Tensor:

@@ -43,6 +43,13 @@ def test_a_frozen_network_is_joined_only_if_it_adds_something():
     assert len(chosen_sources(alike, trained)) == 1 and len(chosen_sources(other, trained)) == 2
 
 
+def test_a_trained_network_joins_from_further_behind_than_a_frozen_one():
+    for kind, parts in (("trained", 2), ("download", 1)):
+        first, second = candidate("continued", 0.4, 1)[0], candidate("other", 0.3, 2, kind=kind)[0]
+        first.score, second.score = 70.0, 55.0
+        assert len(selection.choose([first, second], KNOWN)) == parts
+
+
 def test_the_start_of_a_continued_network_joins_it_only_at_its_size():
     trained, same_size, larger = (
         candidate("continued", 0.35, 1)[0],
