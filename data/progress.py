@@ -32,6 +32,7 @@ def progress_bar(title: str, total: int | None = None, disable: bool = False, un
         unit=f" {unit}",
         disable=disable or not dist.is_master(),
         leave=False,
+        position=None if terminal else 0,  # a bar inside another would write codes that move the cursor
         delay=2 if terminal else 5,
         mininterval=0.2 if terminal else 5,
         bar_format=None if terminal else line,

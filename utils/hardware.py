@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -94,7 +95,8 @@ class _WithoutTF32:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.users = 0
-        self.kernels = (torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+        backends: Any = torch.backends
+        self.kernels = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
 
     def __enter__(self) -> None:
         with self.lock:

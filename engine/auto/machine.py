@@ -6,7 +6,7 @@ cores and minutes. The larger steps keep the ratios that were found there.
 
 import math
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from timm.models.vision_transformer import Block
@@ -58,7 +58,7 @@ def measure_machine(precision: str) -> Machine:
     """On one block of DINOv2-S, so it needs no download. Collective."""
     device = dist.get_device()
     batch = 256 if device.type == "cuda" else 4
-    block = Block(SMALL.width, num_heads=6).to(device).eval()
+    block: Any = Block(SMALL.width, num_heads=6).to(device).eval()
     block.attn.fused_attn = device.type != "cpu"  # see FixedGridViT
     tokens_bnd = torch.ones(batch, (USUAL_SIZE // PATCH) ** 2, SMALL.width, device=device)
 

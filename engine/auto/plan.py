@@ -94,7 +94,8 @@ def scratch_flags(reach: Reach, images: int) -> dict[str, Any]:
 def continuing_flags(start: Candidate, weights: Weights, reach: Reach, seconds: float, images: int) -> dict[str, Any]:
     """The largest crops with which the time still gives enough steps, by the speed of `start`, which is frozen."""
     recipe = read_recipe("continue_fast")
-    flags = {"config": "continue_fast", "init_weight": start.source, **_batch("continue_fast", images, reach.batch)}
+    flags: dict[str, Any] = {"config": "continue_fast", "init_weight": start.source}
+    flags |= _batch("continue_fast", images, reach.batch)
     batch = flags.get("bs", recipe["bs"])
     if batch > recipe["bs"]:  # AdamW's rate grows with the root of the batch, and --base_lr is multiplied by all of it
         flags["base_lr"] = round(recipe["base_lr"] * math.sqrt(recipe["bs"] / batch), 5)

@@ -4,27 +4,30 @@ The last block computes that token alone. On a CPU in bf16 the tokens also stay 
 converting them back and forth would take a sixth of a step.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from timm.models.vision_transformer import Block
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from diptych.models.backbones.vit import MOST_UNFUSED_PIXELS, FixedGridViT
 
 
 def encode_vector(encoder: Any, images_bchw: Tensor) -> Tensor:
     """What `encoder(images_bchw)` gives, for any backbone. Hooks on a ViT's blocks do not see it."""
-    if not _is_plain_vit(encoder) or encoder.grad_checkpointing:
+    if not _is_plain_vit(encoder):
         return encoder(images_bchw)
     tokens_bnd = encoder.norm_pre(encoder.patch_drop(encoder._pos_embed(encoder.patch_embed(images_bchw))))
     in_cpu_bf16 = images_bchw.is_cpu and torch.is_autocast_enabled("cpu")
     if in_cpu_bf16:
         tokens_bnd = tokens_bnd.to(torch.get_autocast_dtype("cpu"))
     fused = not (in_cpu_bf16 and images_bchw.shape[2:].numel() <= MOST_UNFUSED_PIXELS)
+    run: Any = partial(checkpoint, _run_block, use_reentrant=False) if encoder.grad_checkpointing else _run_block
     for block in encoder.blocks:
-        tokens_bnd = _run_block(block, tokens_bnd, 1 if block is encoder.blocks[-1] else None, fused)
+        tokens_bnd = run(block, tokens_bnd, 1 if block is encoder.blocks[-1] else None, fused)
     return encoder.forward_head(encoder.norm(tokens_bnd.to(encoder.pos_embed.dtype)))
 
 

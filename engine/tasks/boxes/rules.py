@@ -14,7 +14,12 @@ from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
 from diptych.data.views.with_boxes import Framing
 from diptych.engine.resolve.draft import Draft
-from diptych.engine.tasks.shared.rules import choose_batch, choose_for_new_head, rotate_if_any_rotation_fits
+from diptych.engine.tasks.shared.rules import (
+    batch_on_a_cpu,
+    choose_batch,
+    choose_for_new_head,
+    rotate_if_any_rotation_fits,
+)
 from diptych.engine.training.task import RunStart
 from diptych.models.backbones.encoders import probe_width, skeleton
 from diptych.models.methods.base import SizeRule
@@ -51,7 +56,8 @@ def choose_for_detector(draft: Draft, source: Source, start: RunStart, size_rule
         draft.choose("view_size", side, "parts of images around their objects teach more in the same time")
 
     rotate_if_any_rotation_fits(draft, source, PixelFormat(stats.channels, stats.value_range))
-    choose_batch(draft, 32 if on_gpu else 4, len(source))
+    view_pixels = draft["view_size"] ** 2 if draft["view_size"] else math.prod(draft["input_size"])
+    choose_batch(draft, 32 if on_gpu else batch_on_a_cpu(view_pixels), len(source))
     if weights.backbone is None:
         draft.choose("opt", "muon_light", "the new head learns most in a step by Muon")
         draft.rate_share = 0.5

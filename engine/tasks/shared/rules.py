@@ -20,10 +20,16 @@ def choose_batch(draft: Draft, wanted: int | None, images: int) -> None:
         draft.choose("bs", max(unit, min(wanted, images) // unit * unit), "few labels need small batches")
 
 
+def batch_on_a_cpu(view_pixels: int) -> int:
+    """More steps gain more than a larger batch, as long as BatchNorm's groups have enough positions."""
+    return 4 if view_pixels >= 128 * 128 else 8
+
+
 def choose_for_new_head(draft: Draft, weights: Weights) -> None:
     """For a convolutional head, of masks or boxes, on a trained backbone."""
     freeze_first_blocks(draft, weights, 3 / 4, "the first quarter stays as it is, which also makes a step faster")
-    draft.choose("freeze_bn", True, "the batches are too small for new statistics")
+    if weights.module is None:  # a download. The statistics of a short run of one's own are not worth keeping
+        draft.choose("freeze_bn", True, "the batches are too small for new statistics")
     draft.choose("opt", "muon_light", "the new head learns most in a step by Muon")
     draft.rate_share = 0.3 * ((draft["bs"] or 4) / 4) ** 0.25
     share = 0.1 if draft.backbone.family == "vit" else 0.6

@@ -233,7 +233,7 @@ def test_a_packed_copy_of_format_1_still_opens(tmp_path):
     [(None, r"Reading: 3,000 images \[00:06\]\n"), (9000, r"Reading: 3,000 of 9,000 images, 00:1\d left\n")],
 )
 def test_progress_in_a_log_is_plain_lines_after_the_first_seconds(total, line, capsys):
-    with progress_bar("Reading", total) as progress:
+    with progress_bar("Around it"), progress_bar("Reading", total) as progress:
         progress.update(1000)
         assert not capsys.readouterr().err
         progress.start_t -= 6

@@ -16,7 +16,7 @@ from test_report import Page
 from test_weights import make_run
 
 import diptych
-from conftest import TINY, assert_same_run, checkpoint, make_images, refused, resolved, run_main
+from conftest import TINY, assert_same_run, checkpoint, make_images, refused, resolved, run_main, slow_except
 from diptych import dist
 from diptych.data.sources.opening import open_data
 from diptych.engine.auto import plan, runs
@@ -201,7 +201,7 @@ def with_little_memory(download, failing):
     Trials.try_network, Stepper._encode = try_or_fail, encode_or_fail
 
 
-@pytest.mark.parametrize("failing", ["download", "continued"])
+@pytest.mark.parametrize("failing", slow_except(["download", "continued"], "continued"))
 def test_running_out_of_memory_ends_one_candidate_and_not_the_search(failing, flags, download, tmp_path):
     output = run_main(*flags, "--exp_dir", tmp_path, before=partial(with_little_memory, download, failing)).output
     found = read_search(tmp_path)

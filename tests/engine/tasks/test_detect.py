@@ -106,7 +106,7 @@ def home(teacher, tmp_path_factory):
         patch.setattr(rules, "LEAST_VIEW", 40)
         write_images(folder / "all_images", make_scenes(6, 4))
         for words in commands:
-            patch.setattr(rules, "LEAST_STEPS", 2 if "--labels" in words else 120)
+            patch.setattr(rules, "LEAST_STEPS", 2 if "--labels" in words else 150)
             patch.setattr(rules, "EPOCHS", 0)
             assert main([str(teacher) if word.startswith("timm:") else word for word in words]) == 0
         exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names := {})

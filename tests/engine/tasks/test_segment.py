@@ -234,7 +234,7 @@ def test_a_mixed_view_shows_each_image_where_its_mask_says(tmp_path):
 
 
 def test_the_teacher_fills_only_the_unlabelled_pixels_of_which_it_is_sure():
-    teacher = torch.tensor([[0.0, 0.0, 0.0, 0.0], [9.0, 9.0, 9.0, 0.1]])[None, :, None]
+    teacher = torch.tensor([[0.0, 0.0, 0.0, 0.0], [9.0, 9.0, 9.0, 0.1], [0.0, 0.0, 0.0, 0.0]])[None, :, None]
     assert with_answers(torch.tensor([[[0, 255, UNLABELLED, UNLABELLED]]]), teacher).tolist() == [[[0, 255, 1, 255]]]
 
 

@@ -242,7 +242,7 @@ def ask_for_too_much_memory():
 
 def test_out_of_memory_names_the_flags_that_help(base, tmp_path):
     output = refused(*base, "--exp_dir", tmp_path, before=ask_for_too_much_memory)
-    assert "Out of memory" in output and "--accum_steps" in output
+    assert "Out of memory" in output and "--grad_checkpoint" in output
 
 
 def use_another_disk(folder):
