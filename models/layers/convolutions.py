@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from diptych.models.layers import winograd
+
 EPS = 1e-5
 # `_along_the_batch` was measured to win on a CPU in bf16, up to this width of the output and from this many images.
 SHORT_ROW, LONG_BATCH = 7, 16
@@ -118,6 +120,8 @@ class Conv2d(nn.Conv2d):
     def forward(self, x_bchw: Tensor) -> Tensor:
         height, width = x_bchw.shape[-2:]
         if self.groups == 1 and self.dilation == (1, 1) and self.bias is None and not torch.compiler.is_exporting():
+            if self._suits_winograd(x_bchw):
+                return winograd.Winograd.apply(x_bchw, self.effective_weight())
             rows, columns = self._first_taps(0, height), self._first_taps(1, width)
             if rows and columns:
                 return self._as_matrix(x_bchw, rows, columns)
@@ -130,11 +134,21 @@ class Conv2d(nn.Conv2d):
             )
         return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
 
-    def _has_short_rows(self, x_bchw: Tensor) -> bool:
-        if not (self.training and x_bchw.is_cpu and x_bchw.dtype == torch.bfloat16) or torch.compiler.is_compiling():
+    def _is_usual_on_a_cpu(self, x_bchw: Tensor, dtype: torch.dtype) -> bool:
+        """Whether it is a padded 3x3 convolution, in training on a CPU in this precision."""
+        if not (self.training and x_bchw.is_cpu and x_bchw.dtype == dtype) or torch.compiler.is_compiling():
             return False
-        is_usual = self.kernel_size == (3, 3) and self.padding == (1, 1)
-        return is_usual and x_bchw.shape[3] <= SHORT_ROW * self.stride[1] and len(x_bchw) >= LONG_BATCH
+        return self.kernel_size == (3, 3) and self.padding == (1, 1)
+
+    def _has_short_rows(self, x_bchw: Tensor) -> bool:
+        if not self._is_usual_on_a_cpu(x_bchw, torch.bfloat16):
+            return False
+        return x_bchw.shape[3] <= SHORT_ROW * self.stride[1] and len(x_bchw) >= LONG_BATCH
+
+    def _suits_winograd(self, x_bchw: Tensor) -> bool:
+        if not self._is_usual_on_a_cpu(x_bchw, torch.float32) or torch.is_autocast_enabled("cpu"):
+            return False
+        return self.stride == (1, 1) and winograd.is_faster(x_bchw, self.out_channels)
 
     def _along_the_batch(self, x_bchw: Tensor) -> Tensor:
         """The batch becomes the last axis of one volume. oneDNN is fast on that long axis, and skips the taps on
