@@ -27,6 +27,7 @@ LEAST_COLOUR_SHARE = 0.2  # see Trials.colour_share; from here on, colour counts
 
 # Shares of the budget.
 FROZEN_SHARE = 0.15  # the most for trying frozen networks
+ENLARGED_SHARE = 0.02  # the most for a further size that is over twice the images' own, and so shows nothing new
 SCRATCH_SHARE = 0.2  # for the small network, beside a network to continue
 LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
 MODEL_SHARE = 0.25  # with --labels, the most for the encoder's pass over the pool

@@ -95,8 +95,7 @@ class Searcher:
                 return
             with quiet():
                 seconds = self.trials.seconds_for(weights, size)
-            # The first network is worth more of the budget than any training that it would displace.
-            if seconds > (time_is_up - self.clock.spent if self.frozen() else self._seconds_left() * 0.7):
+            if seconds > self._seconds_for_trial(source, size, time_is_up):
                 self.note(f"{source} at {size} px was not tried: it would take {seconds:.0f} s of the budget.")
                 return
             pool_seconds = seconds / len(self.trials.names) * min(pool_images, plan.USEFUL_POOL)
@@ -104,6 +103,15 @@ class Searcher:
                 self.note(f"{source} at {size} px was not tried: it would be too slow for the unlabelled images.")
                 return
             self._try(source, kind, size)
+
+    def _seconds_for_trial(self, source: str, size: int, time_is_up: float) -> float:
+        if not self.frozen():  # the first network is worth more of the budget than any training that it would displace
+            return 0.7 * self._seconds_left()
+        seconds = time_is_up - self.clock.spent
+        is_further_size = any(known.source == source for known in self.frozen())
+        if is_further_size and size > 2 * max(self.trials.inputs.input_size):
+            return min(seconds, plan.ENLARGED_SHARE * self.clock.budget)
+        return seconds
 
     def _has_tried(self, source: str, size: int) -> bool:
         return any(known.source == source and known.size == size for known in self.search.candidates)

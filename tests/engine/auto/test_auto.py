@@ -21,6 +21,7 @@ from diptych import dist
 from diptych.data.sources.opening import open_data
 from diptych.engine.auto import plan, runs
 from diptych.engine.auto.machine import Machine
+from diptych.engine.auto.search import Searcher
 from diptych.engine.auto.trials import Trials
 from diptych.engine.commands import auto
 from diptych.engine.inference.building import build_joined
@@ -182,6 +183,19 @@ def test_a_losing_run_is_dropped_at_its_first_look(flags, download, tmp_path):
     output = run_main(*flags, "--exp_dir", tmp_path, before=partial(with_a_hopeless_small_network, download)).output
     assert "Dropped the scratch network early" in output
     assert [checkpoint(tmp_path / name)["step"] for name in ("scratch", "continued")] == [2, STEPS]
+
+
+def with_two_costly_sizes(download, larger):
+    without_network(download)
+    plan.sizes_to_try = lambda *_: [16, larger]
+    Trials.seconds_for = lambda *_: 30.0
+    Searcher.train_networks = lambda self: None
+
+
+@pytest.mark.parametrize(("larger", "tried"), [(32, {16, 32}), (48, {16})])
+def test_a_costly_size_is_not_tried_if_it_would_only_enlarge_the_images(larger, tried, flags, download, tmp_path):
+    run_main(*flags, "--exp_dir", tmp_path, before=partial(with_two_costly_sizes, download, larger))
+    assert {found.size for found in read_search(tmp_path).candidates if found.kind == "download"} == tried
 
 
 def with_little_memory(download, failing):
