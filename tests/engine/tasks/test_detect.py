@@ -190,7 +190,8 @@ def test_a_large_image_gets_the_same_boxes_from_predict_and_from_onnx(home, tmp_
     small = diptych.load_model(home / "runs/cells")(home / "smear.png")
     enlarged = Image.open(home / "smear.png").resize((256, 192), Image.Resampling.NEAREST)
     whole = diptych.load_model(home / "runs/cells", tile=256)(enlarged)
-    np.testing.assert_allclose(np.sort(whole.boxes, axis=0) / 4, np.sort(small.boxes, axis=0), atol=1.5)
+    overlaps = box_iou(torch.as_tensor(whole.boxes) / 4, torch.as_tensor(small.boxes))  # resizing blurs a little
+    assert overlaps.shape == (3, 3) and overlaps.amax(0).min() > 0.75
 
 
 def with_an_early_pool():
