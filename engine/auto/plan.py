@@ -22,12 +22,13 @@ STEPS_FOR_CROP = {56: 0, 70: 200, 84: 250, 112: 800, 168: 1500, 224: 1500}
 # The network is then used at twice the crop. After small crops it gains from more, up to a size at which a join with
 # its start is still about as fast as that start alone at 224 px.
 LARGEST_ZOOM, MOST_ZOOMED_SIZE = 2.6, 182
+USEFUL_ENLARGEMENT = 2  # of the images' own size; more shows nothing new
 HEAD_START = 3.0  # points, about the noise of a score on a few hundred labels
 LEAST_COLOUR_SHARE = 0.2  # see Trials.colour_share; from here on, colour counts as the signal
 
 # Shares of the budget.
 FROZEN_SHARE = 0.15  # the most for trying frozen networks
-ENLARGED_SHARE = 0.02  # the most for a further size that is over twice the images' own, and so shows nothing new
+ENLARGED_SHARE = 0.02  # the most for trying a further size that is beyond USEFUL_ENLARGEMENT
 SCRATCH_SHARE = 0.2  # for the small network, beside a network to continue
 LEAST_TRAINING_SECONDS = 20.0  # a shorter run is all start-up
 MODEL_SHARE = 0.25  # with --labels, the most for the encoder's pass over the pool
@@ -92,8 +93,13 @@ def scratch_flags(reach: Reach, images: int) -> dict[str, Any]:
     return flags
 
 
-def continuing_flags(start: Candidate, weights: Weights, reach: Reach, seconds: float, images: int) -> dict[str, Any]:
-    """The largest crops with which the time still gives enough steps, by the speed of `start`, which is frozen."""
+def continuing_flags(
+    start: Candidate, weights: Weights, reach: Reach, seconds: float, images: int, side: int
+) -> dict[str, Any]:
+    """The largest crops with which the time still gives enough steps, by the speed of `start`, which is frozen.
+
+    `side` is the images' own size.
+    """
     recipe = read_recipe("continue_fast")
     flags: dict[str, Any] = {"config": "continue_fast", "init_weight": start.source}
     flags |= _batch("continue_fast", images, reach.batch)
@@ -107,7 +113,7 @@ def continuing_flags(start: Candidate, weights: Weights, reach: Reach, seconds: 
     )
     largest = max(32, *sizes_to_try(weights, reach))
     crop = min(crop, largest // 2)
-    size = max(2 * crop, min(int(LARGEST_ZOOM * crop), MOST_ZOOMED_SIZE, largest))
+    size = max(2 * crop, min(int(LARGEST_ZOOM * crop), MOST_ZOOMED_SIZE, largest, USEFUL_ENLARGEMENT * side))
     flags |= {"input_size": in_whole_patches(size, weights), "small_size": in_whole_patches(crop, weights)}
     backbone = backbone_of(weights)
     return flags | {"train_blocks": math.ceil(backbone.depth / 3)} if backbone.blocks else flags
@@ -118,8 +124,8 @@ def first_look(steps: int) -> int:
 
 
 def students_for(side: int, has_download: bool) -> list[Student]:
-    """From the slowest on. `side` is the images' own size, and more than twice that shows nothing new."""
-    fitting = (student for student in STUDENTS[:-1] if student.size <= 2 * side)
+    """From the slowest on. `side` is the images' own size."""
+    fitting = (student for student in STUDENTS[:-1] if student.size <= USEFUL_ENLARGEMENT * side)
     return [*(student for student in fitting if has_download or not student.is_pretrained), STUDENTS[-1]]
 
 

@@ -109,7 +109,7 @@ class Searcher:
             return 0.7 * self._seconds_left()
         seconds = time_is_up - self.clock.spent
         is_further_size = any(known.source == source for known in self.frozen())
-        if is_further_size and size > 2 * max(self.trials.inputs.input_size):
+        if is_further_size and size > plan.USEFUL_ENLARGEMENT * self.trials.side:
             return min(seconds, plan.ENLARGED_SHARE * self.clock.budget)
         return seconds
 
@@ -239,7 +239,9 @@ class Searcher:
             flags = plan.scratch_flags(self.search.reach, len(self.images))
         else:
             weights = self.weights_of(start.source, start.kind)
-            flags = plan.continuing_flags(start, weights, self.search.reach, seconds, len(self.images))
+            flags = plan.continuing_flags(
+                start, weights, self.search.reach, seconds, len(self.images), self.trials.side
+            )
         flags = self._with_data(name, flags | self.search.views)
         recipe = runs.with_recipe(flags)
         self.note(
@@ -328,7 +330,7 @@ class Searcher:
         if start is None:
             return seconds
         weights = self.weights_of(start.source, start.kind)
-        flags = plan.continuing_flags(start, weights, self.search.reach, seconds, len(self.images))
+        flags = plan.continuing_flags(start, weights, self.search.reach, seconds, len(self.images), self.trials.side)
         return seconds - 2 * len(self.trials.names) * plan.seconds_per_image(start, flags["input_size"])
 
     @staticmethod

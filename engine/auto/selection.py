@@ -22,7 +22,10 @@ LEAST_WEIGHT = 0.25  # a part that deserves less is not worth its time
 # But what was trained here keeps a weight while it is within these points. A small network costs next to nothing, and
 # sees other things than a download, so it helps even from far behind.
 TRAINED_WEIGHT, TRAINED_WITHIN = 0.3, 25.0
-SINGLE_MUST_LEAD_BY = 1.0  # points; within that, a join is the safer bet
+# A join is the safer bet, so leaving parts out must gain more than chance would. That is about so many points, divided
+# by the root of the number of labelled images.
+NOISE_POINTS, LEAST_LEAD = 25.0, 1.0
+CHEAP_SPEED = 5.0  # times the best part's. A frozen network that is slower must show what it adds
 
 Repeats = dict[str, int]  # by the candidate's name
 
@@ -57,7 +60,7 @@ def labels_per_class(labels_n: np.ndarray) -> int:
 
 
 def choose(candidates: Sequence[Candidate], known: Labels) -> Repeats:
-    """The parts of the encoder: each network's best form, weighted by its score."""
+    """The parts of the encoder: one form of each network, weighted by its score."""
     return _choose_by({candidate.name: candidate.score or 0.0 for candidate in candidates}, candidates, known, None)
 
 
@@ -115,21 +118,25 @@ def _choose_by(
     ranked = sorted(candidates, key=lambda candidate: scores[candidate.name])
     best = ranked[-1]
     joinable = [candidate for candidate in ranked if may_join(candidate, candidates)]
-    best_forms = {candidate.source: candidate for candidate in joinable}.values()  # a later entry replaces a worse one
-    top = scores[joinable[-1].name]
-    weights = {form.name: _weight(form, behind=top - scores[form.name]) for form in best_forms}
+    # A trained network joins with all its layers, since choosing among its forms would mostly fit noise.
+    forms = sorted(joinable, key=lambda candidate: candidate.features == "both")
+    best_forms = {candidate.source: candidate for candidate in forms}.values()  # a later entry replaces a worse one
+    *weaker, leader = sorted(best_forms, key=lambda form: scores[form.name])
+    weights = {form.name: _weight(form, behind=scores[leader.name] - scores[form.name]) for form in best_forms}
     weights = {name: weight for name, weight in weights.items() if weight >= LEAST_WEIGHT}
+    clear_lead = max(LEAST_LEAD, NOISE_POINTS / math.sqrt(len(known.labels_n if rows is None else rows)))
 
     def score_of(parts: dict[str, float]) -> float:
         return cross_validated(joined_kernel(to_repeats(parts, candidates), candidates), known, rows)
 
     joined_score = score_of(weights)
-    for form in sorted(best_forms, key=lambda form: scores[form.name])[:-1]:
-        if form.kind != "trained" and form.name in weights:  # a frozen network costs much, and must show what it adds
+    for form in weaker:
+        if form.kind != "trained" and form.name in weights:
             others = {name: weight for name, weight in weights.items() if name != form.name}
-            if (others_score := score_of(others)) >= joined_score:
+            is_cheap = form.source != leader.start and form.images_per_sec >= CHEAP_SPEED * leader.images_per_sec
+            if (others_score := score_of(others)) >= joined_score + (clear_lead if is_cheap else 0.0):
                 weights, joined_score = others, others_score
-    return {best.name: 1} if joined_score < scores[best.name] - SINGLE_MUST_LEAD_BY else to_repeats(weights, candidates)
+    return {best.name: 1} if joined_score < scores[best.name] - clear_lead else to_repeats(weights, candidates)
 
 
 def _weight(candidate: Candidate, behind: float) -> float:

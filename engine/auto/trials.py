@@ -36,6 +36,7 @@ class Trials:
 
     def __init__(self, source: Source, labelled: bool, inputs: InputSettings, compute: ComputeSettings) -> None:
         self.inputs = inputs
+        self.side = max(inputs.input_size)
         importlib.import_module("sklearn.linear_model")  # now, so that its import is not timed as scoring
         batch = (BATCH_IMAGES_ON_CUDA if dist.get_device().type == "cuda" else BATCH_IMAGES) * dist.get_world_size()
         self.predictor = Predictor(inputs, compute, batch)

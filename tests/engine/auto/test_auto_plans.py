@@ -50,11 +50,19 @@ def test_a_gpu_continues_on_crops_of_half_its_size_for_thousands_of_steps(machin
     speed = machine.images_per_sec / backbone.work(224)
     start = Candidate(backbone.source, "download", 224, "layers", speed, torch.zeros(1), torch.ones(1))
     weights = Weights("a download", {"model": "vit_small_patch14_dinov2", "input_size": (224, 224)})
-    flags = plan.continuing_flags(start, weights, reach, 30 * minutes, images=100_000)
+    flags = plan.continuing_flags(start, weights, reach, 30 * minutes, images=100_000, side=1024)
     assert plan.downloads(reach)[0] == backbone.source and max(plan.sizes_to_try(weights, reach)) == reach.size
     assert (flags["input_size"], flags["small_size"]) == (reach.size, reach.size // 2)
     assert flags.get("bs", 32) == reach.batch
     assert flags.get("base_lr", 0.016) * reach.batch**0.5 == pytest.approx(0.016 * 32**0.5, rel=0.01)
+
+
+@pytest.mark.parametrize(("side", "size"), [(32, 140), (64, 140), (96, 182), (224, 182)])
+def test_small_crops_are_used_at_over_twice_their_size_only_where_the_images_have_the_pixels(side, size):
+    start = Candidate("a download", "download", 112, "layers", 44.0, torch.zeros(1), torch.ones(1))
+    weights = Weights("a download", {"model": "vit_small_patch14_dinov2", "input_size": (224, 224)})
+    flags = plan.continuing_flags(start, weights, plan_reach(LAPTOP, 300, side), 220, images=5000, side=side)
+    assert (flags["small_size"], flags["input_size"]) == (70, size)
 
 
 def test_this_machine_is_measured():

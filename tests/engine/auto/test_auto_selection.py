@@ -43,6 +43,20 @@ def test_a_frozen_network_is_joined_only_if_it_adds_something():
     assert len(chosen_sources(alike, trained)) == 1 and len(chosen_sources(other, trained)) == 2
 
 
+def test_a_cheap_frozen_network_need_not_prove_itself_on_few_labels():
+    trained, alike = candidate("continued", 0.35, 1)[0], candidate("download", 0.35, 1, kind="download")[0]
+    alike.images_per_sec = 10 * trained.images_per_sec
+    assert len(chosen_sources(alike, trained)) == 2
+
+
+@pytest.mark.parametrize(("lead", "form"), [(1.5, "both"), (5.0, "last")])
+def test_one_form_of_a_trained_network_replaces_both_only_if_it_leads_by_more_than_chance(lead, form):
+    last, both = (candidate("continued", 0.35, 1)[0] for _ in range(2))
+    both.features, both.score = "both", selection.cross_validated(both.kernel, KNOWN)
+    last.score = both.score + lead
+    assert list(selection.choose([last, both], KNOWN)) == [{"both": both, "last": last}[form].name]
+
+
 def test_a_trained_network_joins_from_further_behind_than_a_frozen_one():
     for kind, parts in (("trained", 2), ("download", 1)):
         first, second = candidate("continued", 0.4, 1)[0], candidate("other", 0.3, 2, kind=kind)[0]
