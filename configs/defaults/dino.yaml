@@ -1,6 +1,5 @@
 # DINO's defaults (Caron and others, 2021). The views, the head's size and the momentum are fitted too.
 # The model, batch, input size, length and optimizer are fitted to the data.
-# Results: docs/benchmarks.md.
 method: dino
 temperature: 0.1
 proj_layers: 3

@@ -1,6 +1,5 @@
 # Distillation's defaults. Mild views, since a cached target describes the whole image. The queue is fitted too.
 # The model, batch, input size, length and optimizer are fitted to the data.
-# Results: docs/benchmarks.md.
 method: distill
 views: crop
 large_views: 1

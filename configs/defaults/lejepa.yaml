@@ -1,6 +1,5 @@
 # LeJEPA's defaults (Balestriero and LeCun, 2025). The views are fitted too.
 # The model, batch, input size, length and optimizer are fitted to the data.
-# Results: docs/benchmarks.md.
 method: lejepa
 proj_layers: 3
 proj_hidden: 512

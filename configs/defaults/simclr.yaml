@@ -1,6 +1,5 @@
 # SimCLR's defaults (Chen and others, 2020), at the temperature that did best in short runs here.
 # The model, batch, input size, length and optimizer are fitted to the data.
-# Results: docs/benchmarks.md.
 method: simclr
 temperature: 0.1
 proj_dim: 128

@@ -1,5 +1,5 @@
 # The most kNN accuracy a minute on CIFAR-10 and a CPU, without labels: SimCLR with four 16 px crops of each image.
-# Tuned here, in runs of 40 s, on a part of the training set. Its scores after 1 and 10 minutes: docs/benchmarks.md.
+# Tuned here, in runs of 40 s, on a part of the training set.
 method: simclr
 model: ws_quick40
 input_size: 32

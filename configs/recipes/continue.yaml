@@ -1,7 +1,6 @@
 # Continue all layers of trained weights (--init_weight) on your own images. A new head at full rate would wreck them,
 # so it learns alone at first, and the backbone then follows at a tenth of the rate.
 # BatchNorm keeps its statistics: estimating them again on other images can cost more than training gains.
-# Measured on CIFAR-10: docs/benchmarks.md.
 method: simclr
 opt: adamw
 freeze_bn: true

@@ -1,5 +1,4 @@
 # What DINO adds on a ResNet, tuned on ResNet-18 for runs of hundreds or a few thousand steps.
-# Its scores: docs/benchmarks.md.
 # In so short a run, learned prototypes turn away from the embeddings, and every target becomes uniform. Fixed ones
 # that surround a narrow, centred embedding cannot. The published small crops often miss a small image's subject.
 method: dino

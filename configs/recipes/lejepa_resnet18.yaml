@@ -1,5 +1,4 @@
 # What LeJEPA adds on a ResNet, tuned on ResNet-18 for runs of hundreds or a few thousand steps.
-# Its scores: docs/benchmarks.md.
 method: lejepa
 resnet_start: pooling
 opt: muon_light

@@ -1,5 +1,5 @@
 # What MoCo adds on a ResNet. Without it, runs of hundreds or a few thousand steps collapse.
-# Tuned on ResNet-18, in runs of under 500 steps. Its scores: docs/benchmarks.md.
+# Tuned on ResNet-18, in runs of under 500 steps.
 method: moco
 resnet_start: pooling
 symmetric: true

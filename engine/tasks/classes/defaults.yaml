@@ -1,5 +1,5 @@
 # Finetuning's defaults. The rate, the length, what is frozen, flips and turns follow from the labels. Every view shows
-# the whole image, since a crop may cut away what gave it its label. Results: docs/benchmarks.md.
+# the whole image, since a crop may cut away what gave it its label.
 method: finetune
 views: crop
 large_views: 1
