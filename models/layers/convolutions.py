@@ -121,7 +121,7 @@ class Conv2d(nn.Conv2d):
         height, width = x_bchw.shape[-2:]
         if self.groups == 1 and self.dilation == (1, 1) and self.bias is None and not torch.compiler.is_exporting():
             if self._suits_winograd(x_bchw):
-                return winograd.Winograd.apply(x_bchw, self.effective_weight())
+                return winograd.Winograd.apply(x_bchw, self.effective_weight(), self.stride[0])
             rows, columns = self._first_taps(0, height), self._first_taps(1, width)
             if rows and columns:
                 return self._as_matrix(x_bchw, rows, columns)
@@ -148,7 +148,7 @@ class Conv2d(nn.Conv2d):
     def _suits_winograd(self, x_bchw: Tensor) -> bool:
         if not self._is_usual_on_a_cpu(x_bchw, torch.float32) or torch.is_autocast_enabled("cpu"):
             return False
-        return self.stride == (1, 1) and winograd.is_faster(x_bchw, self.out_channels)
+        return self.stride[0] == self.stride[1] and winograd.is_faster(x_bchw, self.out_channels, self.stride[0])
 
     def _along_the_batch(self, x_bchw: Tensor) -> Tensor:
         """The batch becomes the last axis of one volume. oneDNN is fast on that long axis, and skips the taps on
