@@ -5,7 +5,8 @@
 
 The images are drawn: blobs whose colours tell their class, with a mask, a box, two tags and a weight each. The network
 is tiny, so that the costs are those of the commands themselves, and a run takes five steps. Each command gets a fresh
-process and an empty cache. Its time and the growth of its memory are counted from after the imports.
+process and an empty cache. Its time and the growth of its memory are counted from after the imports. `auto` gets a
+minute and its usual downloads, and should keep to that minute. `labelling.py` times `label`.
 
 --stored times whole commands a second time, when their features come from the cache: `compare` at 10 and 100 classes of
 120 images, and `select` for 500 and 5,000 of those 12,000 images.
@@ -86,6 +87,8 @@ def jobs(data: Path, out: Path) -> dict[str, tuple[str, dict]]:
         "segment": ("segment", STEPS | {"data_path": data / "masked", "exp_dir": out / "segment"}),
         "detect": ("detect", STEPS | {"data_path": data / "boxes", "exp_dir": out / "detect"}),
         "anomaly": ("anomaly", flat | NETWORK | {"input_size": 32, "out": out / "anomaly"}),
+        "export": ("export", {"init_weight": out / "linear", "format": "onnx", "out": out / "linear.onnx"}),
+        "auto": ("auto", few | {"budget_minutes": 1, "exp_dir": out / "auto"}),
     }
     for model in ("linear", "segment", "detect", "anomaly"):
         answers = out / (f"{model}_answers" + ".csv" * (model != "segment"))

@@ -14,6 +14,7 @@ from diptych.engine.auto import plan, speed
 from diptych.engine.auto.result import join_parts
 from diptych.engine.auto.search import CLOSING_SECONDS, Searcher
 from diptych.engine.auto.speed import Student
+from diptych.engine.auto.trainings import Trainings
 from diptych.engine.evaluation.scores import describe, prefixed
 from diptych.engine.inference.building import load_frozen, standalone
 from diptych.engine.store.run.search_file import Candidate, ScoredModel
@@ -33,8 +34,9 @@ STUDENT = "student"  # its run folder
 class ModelMaker:
     """`task` has opened the splits of --labels. Everything here is collective."""
 
-    def __init__(self, searcher: Searcher, task: ModelTask) -> None:
+    def __init__(self, searcher: Searcher, trainings: Trainings, task: ModelTask) -> None:
         self.searcher = searcher
+        self.trainings = trainings
         self.search = searcher.search
         self.task = task
         self.min_speed: float | None = searcher.asked.get("min_speed")
@@ -144,8 +146,8 @@ class ModelMaker:
             student = self._choose_student(searcher.clock.left)
         images = self._labelled_count() + len(self.task.splits.pool or ())
         for_head = speed.MARGIN * images / self._student_speed(student) + 2 * plan.FITTING_SECONDS
-        seconds = searcher.clock.left - for_head - CLOSING_SECONDS
-        searcher.train_student(STUDENT, self._student_flags(student), max(seconds, plan.LEAST_TRAINING_SECONDS))
+        seconds = max(searcher.clock.left - for_head - CLOSING_SECONDS, plan.LEAST_TRAINING_SECONDS)
+        self.trainings.train_student(STUDENT, self._student_flags(student), seconds)
         weights = searcher.weights_of(STUDENT, "trained")
         flags = searcher.trials.complete_weights(weights, student.size, "layers").settings
         with quiet():

@@ -26,6 +26,7 @@ from diptych.engine.auto.model import SLOW_MODEL, STUDENT, ModelMaker
 from diptych.engine.auto.report import summarise_search, write_search_report
 from diptych.engine.auto.result import choose_parts, join_parts
 from diptych.engine.auto.search import Searcher
+from diptych.engine.auto.trainings import Trainings
 from diptych.engine.auto.trials import Trials, choose_rows
 from diptych.engine.commands import run_command
 from diptych.engine.evaluation.splits import with_groups
@@ -99,9 +100,9 @@ def run(asked: UserFlags) -> BestEncoder:
     data_flags = _flags_of_runs(asked, None if images is all_images else path.absolute() / IMAGE_LIST)
 
     with contextlib.closing(RunFolder(path)) as folder, attached_console() as console:
-        pretrain = functools.partial(run_command, "pretrain")
-        searcher = Searcher(search, asked, folder, clock, trials, images, pretrain, data_flags)
-        maker = ModelMaker(searcher, task) if task else None
+        searcher = Searcher(search, asked, folder, clock, trials, images)
+        trainings = Trainings(searcher, functools.partial(run_command, "pretrain"), data_flags)
+        maker = ModelMaker(searcher, trainings, task) if task else None
         if maker and not search.candidates:
             maker.refuse_a_speed_out_of_reach()
         folder.lock()
@@ -118,7 +119,7 @@ def run(asked: UserFlags) -> BestEncoder:
             searcher.try_frozen_networks(len(task.splits.pool or ()) if task else 0)
             if maker:
                 maker.reserve_time()
-            searcher.train_networks()
+            trainings.train_networks()
             choose_parts(searcher)
         weights = maker.make() if maker else join_parts(searcher, search.chosen)
         folder.write(lambda: write_model(path / JOINED, weights))

@@ -15,8 +15,7 @@ from diptych.data.sources.source import Source
 from diptych.data.views.with_boxes import Framing
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.tasks.shared.rules import (
-    batch_on_a_cpu,
-    choose_batch,
+    choose_batch_of_views,
     choose_for_new_head,
     rotate_if_any_rotation_fits,
 )
@@ -57,7 +56,7 @@ def choose_for_detector(draft: Draft, source: Source, start: RunStart, size_rule
 
     rotate_if_any_rotation_fits(draft, source, PixelFormat(stats.channels, stats.value_range))
     view_pixels = draft["view_size"] ** 2 if draft["view_size"] else math.prod(draft["input_size"])
-    choose_batch(draft, 32 if on_gpu else batch_on_a_cpu(view_pixels), len(source))
+    choose_batch_of_views(draft, view_pixels, len(source), on_a_gpu=32)
     if weights.backbone is None:
         draft.choose("opt", "muon_light", "the new head learns most in a step by Muon")
         draft.rate_share = 0.5

@@ -2,15 +2,13 @@
 
 import math
 
-from diptych import dist
 from diptych.configs.errors import UserError
 from diptych.configs.sections import Size
 from diptych.data.pixels import PixelFormat
 from diptych.data.sources.source import Source
 from diptych.engine.resolve.draft import Draft
 from diptych.engine.tasks.shared.rules import (
-    batch_on_a_cpu,
-    choose_batch,
+    choose_batch_of_views,
     choose_for_new_head,
     rotate_if_any_rotation_fits,
 )
@@ -37,8 +35,7 @@ def choose_for_segmenter(draft: Draft, source: Source, start: RunStart, typical:
         reason = f"the images are about {typical[0]}x{typical[1]}; at most {LONGEST_SIDE}, in multiples of {unit}"
         draft.replace("input_size", [max(least, round(side / unit) * unit) for side in sides], reason)
     rotate_if_any_rotation_fits(draft, source, PixelFormat(stats.channels, stats.value_range))
-    on_gpu = dist.get_device().type == "cuda"
-    choose_batch(draft, 16 if on_gpu else batch_on_a_cpu(math.prod(draft["input_size"])), len(source))
+    choose_batch_of_views(draft, math.prod(draft["input_size"]), len(source), on_a_gpu=16)
     if weights.backbone is None:
         draft.choose("opt", "adamw")
         draft.rate_share = 2.0

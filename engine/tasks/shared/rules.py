@@ -20,9 +20,10 @@ def choose_batch(draft: Draft, wanted: int | None, images: int) -> None:
         draft.choose("bs", max(unit, min(wanted, images) // unit * unit), "few labels need small batches")
 
 
-def batch_on_a_cpu(view_pixels: int) -> int:
-    """More steps gain more than a larger batch, as long as BatchNorm's groups have enough positions."""
-    return 4 if view_pixels >= 128 * 128 else 8
+def choose_batch_of_views(draft: Draft, view_pixels: int, images: int, on_a_gpu: int) -> None:
+    """On a CPU, more steps gain more than a larger batch, as long as BatchNorm's groups have enough positions."""
+    on_a_cpu = 4 if view_pixels >= 128 * 128 else 8
+    choose_batch(draft, on_a_gpu if dist.get_device().type == "cuda" else on_a_cpu, images)
 
 
 def choose_for_new_head(draft: Draft, weights: Weights) -> None:

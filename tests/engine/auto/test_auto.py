@@ -21,7 +21,7 @@ from diptych import dist
 from diptych.data.sources.opening import open_data
 from diptych.engine.auto import plan, runs
 from diptych.engine.auto.machine import Machine
-from diptych.engine.auto.search import Searcher
+from diptych.engine.auto.trainings import Trainings
 from diptych.engine.auto.trials import Trials
 from diptych.engine.commands import auto
 from diptych.engine.inference.building import build_joined
@@ -189,7 +189,7 @@ def with_two_costly_sizes(download, larger):
     without_network(download)
     plan.sizes_to_try = lambda *_: [16, larger]
     Trials.seconds_for = lambda *_: 30.0
-    Searcher.train_networks = lambda self: None
+    Trainings.train_networks = lambda self: None
 
 
 @pytest.mark.parametrize(("larger", "tried"), [(32, {16, 32}), (48, {16})])
