@@ -116,7 +116,7 @@ class Trainings:
     def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
         if start is None:
             weights = Weights("random weights")
-            flags = plan.scratch_flags(self.search.reach, len(self.searcher.images))
+            flags: Values = plan.scratch_flags(self.search.reach, len(self.searcher.images))
         else:
             weights = self.searcher.weights_of(start.source, start.kind)
             flags = self._continuing_flags(start, seconds)

@@ -85,6 +85,10 @@ class Linear(nn.Linear):
         return F.linear(features, standardized(self.weight), self.bias)
 
 
+def _skips_pixels(conv: nn.Conv2d) -> bool:
+    return conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.padding == (0, 0)
+
+
 class Conv2d(nn.Conv2d):
     """A convolution that can standardize its weights, and that skips taps which only ever meet padding."""
 
@@ -102,7 +106,7 @@ class Conv2d(nn.Conv2d):
     def is_fragile(conv: nn.Conv2d) -> bool:
         """oneDNN's weight gradient of a strided 1x1 convolution over few channels-last inputs overruns its buffer
         (uxlfoundation/oneDNN issue 6035). Taking the pixels first gives the same result."""
-        return conv.kernel_size == (1, 1) and conv.stride != (1, 1) and conv.padding == (0, 0) and conv.in_channels < 16
+        return _skips_pixels(conv) and conv.in_channels < 16
 
     def effective_weight(self) -> Tensor:
         if self.ready_weight is not None:
@@ -127,6 +131,8 @@ class Conv2d(nn.Conv2d):
                 return self._as_matrix(x_bchw, rows, columns)
             if self._has_short_rows(x_bchw):
                 return self._along_the_batch(x_bchw)
+            if _skips_pixels(self) and self._trains_on_a_cpu(x_bchw, torch.float32):
+                return self._on_picked_pixels(x_bchw)
         if self.is_fragile(self):
             rows_apart, columns_apart = self.stride
             return F.conv2d(
@@ -134,21 +140,30 @@ class Conv2d(nn.Conv2d):
             )
         return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
 
-    def _is_usual_on_a_cpu(self, x_bchw: Tensor, dtype: torch.dtype) -> bool:
-        """Whether it is a padded 3x3 convolution, in training on a CPU in this precision."""
+    def _trains_on_a_cpu(self, x_bchw: Tensor, dtype: torch.dtype) -> bool:
+        """Whether it does so in this precision, and without a compiler."""
         if not (self.training and x_bchw.is_cpu and x_bchw.dtype == dtype) or torch.compiler.is_compiling():
             return False
+        return dtype != torch.float32 or not torch.is_autocast_enabled("cpu")
+
+    def _is_padded_3x3(self) -> bool:
         return self.kernel_size == (3, 3) and self.padding == (1, 1)
 
     def _has_short_rows(self, x_bchw: Tensor) -> bool:
-        if not self._is_usual_on_a_cpu(x_bchw, torch.bfloat16):
+        if not (self._is_padded_3x3() and self._trains_on_a_cpu(x_bchw, torch.bfloat16)):
             return False
         return x_bchw.shape[3] <= SHORT_ROW * self.stride[1] and len(x_bchw) >= LONG_BATCH
 
     def _suits_winograd(self, x_bchw: Tensor) -> bool:
-        if not self._is_usual_on_a_cpu(x_bchw, torch.float32) or torch.is_autocast_enabled("cpu"):
+        if not (self._is_padded_3x3() and self._trains_on_a_cpu(x_bchw, torch.float32)):
             return False
         return self.stride[0] == self.stride[1] and winograd.is_faster(x_bchw, self.out_channels, self.stride[0])
+
+    def _on_picked_pixels(self, x_bchw: Tensor) -> Tensor:
+        """A strided 1x1 convolution as a matrix product. On small maps, oneDNN takes up to three times as long."""
+        rows_apart, columns_apart = self.stride
+        x_bhwc = x_bchw[..., ::rows_apart, ::columns_apart].permute(0, 2, 3, 1).contiguous()
+        return F.linear(x_bhwc, self.effective_weight().flatten(1)).permute(0, 3, 1, 2)
 
     def _along_the_batch(self, x_bchw: Tensor) -> Tensor:
         """The batch becomes the last axis of one volume. oneDNN is fast on that long axis, and skips the taps on

@@ -16,6 +16,7 @@ from diptych.models.layers.norm_kernels import GroupByGroupFn, SideBySideFn
 # On a GPU, a smaller group takes less time to copy than its own kernels take to launch. An estimate, from copies at
 # 1 TB/s and 5 microseconds a launch.
 LARGE_GROUP_BYTES = 2**21
+LARGE_GROUP_BYTES_ON_A_CPU = 2**18  # likewise, but measured
 
 
 class GroupedBatchNorm(_BatchNorm):
@@ -67,8 +68,8 @@ class GroupedBatchNorm(_BatchNorm):
             return self._by_formula
         if self._spans_ranks:
             return self._by_formula if x.is_cpu else self._synchronized
-        has_small_groups = groups > 1 and x.nbytes < groups * LARGE_GROUP_BYTES
-        return self._side_by_side if has_small_groups and not x.is_cpu else self._group_by_group
+        large = LARGE_GROUP_BYTES_ON_A_CPU if x.is_cpu else LARGE_GROUP_BYTES
+        return self._side_by_side if groups > 1 and x.nbytes < groups * large else self._group_by_group
 
     def _group_by_group(self, x: Tensor, means_gc: Tensor, variances_gc: Tensor) -> Tensor:
         """A kernel call for each group, which then fits a CPU's cache."""

@@ -78,8 +78,20 @@ def test_standardizing_convolutions_together_changes_no_result_or_gradient(layou
     assert_same_function(together, network(x), [x, *(p for p in network.parameters() if p.requires_grad)])
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("stride", "size"), [(2, (2, 2)), (2, (7, 4)), ((1, 3), (3, 8))])
+def test_a_strided_shortcut_in_fp32_is_a_matrix_product_with_torchs_results(stride, size, layout):
+    conv = Conv2d.adopt(nn.Conv2d(20, 6, 1, stride, bias=False), False).to(memory_format=layout)
+    x = torch.randn(3, 20, *size).contiguous(memory_format=layout).requires_grad_()
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+        found = conv(x)
+    assert linear.called
+    assert_same_function(found, F.conv2d(x, conv.weight, None, stride), [x, conv.weight])
+
+
 def narrow_shortcut_gradients():
     conv = Conv2d.adopt(nn.Conv2d(4, 8, 1, 2, bias=False), False).to(memory_format=torch.channels_last)
+    conv.eval()  # in training, the matrix product would stand in
     x = torch.randn(32, 4, 32, 32).contiguous(memory_format=torch.channels_last)
     return [torch.autograd.grad(conv(x).sum(), conv.weight)[0][0].flatten() for _ in range(30)], x
 
@@ -126,11 +138,11 @@ def test_each_way_of_grouping_is_batch_norm_on_each_group(way, shape):
         lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
     ],
 )
-@pytest.mark.parametrize("large_on_a_gpu", [None, 0, 2**30])  # the CPU's way, and each of a GPU's
-def test_grouping_holds_for_any_memory_layout_and_an_in_place_activation(lay_out, affine, large_on_a_gpu, monkeypatch):
-    if large_on_a_gpu is not None:
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-        monkeypatch.setattr("diptych.models.layers.norms.LARGE_GROUP_BYTES", large_on_a_gpu)
+@pytest.mark.parametrize("large", [0, 2**30])
+@pytest.mark.parametrize("is_cpu", [True, False])
+def test_grouping_holds_for_any_memory_layout_and_an_in_place_activation(lay_out, affine, is_cpu, large, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu)
+    monkeypatch.setattr(f"diptych.models.layers.norms.LARGE_GROUP_BYTES{'_ON_A_CPU' * is_cpu}", large)
     plain = nn.BatchNorm2d(5, affine=affine).double()
     x = lay_out(torch.randn(12, 5, 3, 4, dtype=torch.float64)).requires_grad_()
     for leave in (torch.Tensor.contiguous, lay_out):  # the gradient arrives in a layout of its own
