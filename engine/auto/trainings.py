@@ -116,7 +116,7 @@ class Trainings:
     def _plan_run(self, name: str, start: Candidate | None, seconds: float) -> dict[str, Any]:
         if start is None:
             weights = Weights("random weights")
-            flags: Values = plan.scratch_flags(self.search.reach, len(self.searcher.images))
+            flags = plan.scratch_flags(self.search.reach, len(self.searcher.images))
         else:
             weights = self.searcher.weights_of(start.source, start.kind)
             flags = self._continuing_flags(start, seconds)
@@ -132,7 +132,7 @@ class Trainings:
             flags["backbone_lr_scale"] = backbone_share(steps)
         return flags | {"max_steps": steps}
 
-    def _continuing_flags(self, start: Candidate, seconds: float) -> Values:
+    def _continuing_flags(self, start: Candidate, seconds: float) -> dict[str, Any]:
         weights, side = self.searcher.weights_of(start.source, start.kind), self.searcher.trials.side
         return plan.continuing_flags(start, weights, self.search.reach, seconds, len(self.searcher.images), side)
 
