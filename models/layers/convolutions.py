@@ -131,7 +131,7 @@ class Conv2d(nn.Conv2d):
                 return self._as_matrix(x_bchw, rows, columns)
             if self._has_short_rows(x_bchw):
                 return self._along_the_batch(x_bchw)
-            if _skips_pixels(self) and self._trains_on_a_cpu(x_bchw, torch.float32):
+            if _skips_pixels(self) and self._trains_on_a_cpu(x_bchw, torch.float32, torch.bfloat16):
                 return self._on_picked_pixels(x_bchw)
         if self.is_fragile(self):
             rows_apart, columns_apart = self.stride
@@ -140,11 +140,11 @@ class Conv2d(nn.Conv2d):
             )
         return self._conv_forward(x_bchw, self.effective_weight(), self.bias)
 
-    def _trains_on_a_cpu(self, x_bchw: Tensor, dtype: torch.dtype) -> bool:
-        """Whether it does so in this precision, and without a compiler."""
-        if not (self.training and x_bchw.is_cpu and x_bchw.dtype == dtype) or torch.compiler.is_compiling():
+    def _trains_on_a_cpu(self, x_bchw: Tensor, *dtypes: torch.dtype) -> bool:
+        """Whether it does so in one of these precisions, and without a compiler."""
+        if not (self.training and x_bchw.is_cpu and x_bchw.dtype in dtypes) or torch.compiler.is_compiling():
             return False
-        return dtype != torch.float32 or not torch.is_autocast_enabled("cpu")
+        return x_bchw.dtype != torch.float32 or not torch.is_autocast_enabled("cpu")
 
     def _is_padded_3x3(self) -> bool:
         return self.kernel_size == (3, 3) and self.padding == (1, 1)

@@ -17,6 +17,7 @@ from diptych.models.heads import MLP
 from diptych.models.layers.convolutions import Conv2d, Linear, StemPool
 from diptych.models.layers.norms import GroupedBatchNorm, RunningStatistics
 from diptych.models.layers.standardizing import standardized_together
+from diptych.utils import hardware
 
 YES, NO = torch.tensor(True), torch.tensor(False)
 
@@ -80,13 +81,19 @@ def test_standardizing_convolutions_together_changes_no_result_or_gradient(layou
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(("stride", "size"), [(2, (2, 2)), (2, (7, 4)), ((1, 3), (3, 8))])
-def test_a_strided_shortcut_in_fp32_is_a_matrix_product_with_torchs_results(stride, size, layout):
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_strided_shortcut_is_a_matrix_product_with_torchs_results(precision, stride, size, layout):
     conv = Conv2d.adopt(nn.Conv2d(20, 6, 1, stride, bias=False), False).to(memory_format=layout)
-    x = torch.randn(3, 20, *size).contiguous(memory_format=layout).requires_grad_()
-    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
+    conv.weight.data.random_(-2, 3)  # small whole numbers, whose sums bf16 holds exactly
+    x = torch.randint(-2, 3, (3, 20, *size)).to(hardware.compute_dtype(precision), memory_format=layout)
+    x.requires_grad_()
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear, hardware.autocast(precision, x.device):
         found = conv(x)
-    assert linear.called
-    assert_same_function(found, F.conv2d(x, conv.weight, None, stride), [x, conv.weight])
+    expected = F.conv2d(x.float(), conv.weight, None, stride)
+    assert linear.called and found.dtype == x.dtype and torch.equal(found.float(), expected)
+    weights = torch.randint_like(expected, -1, 2)
+    gradients = (torch.autograd.grad(y, [x, conv.weight], weights.to(y.dtype)) for y in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 def narrow_shortcut_gradients():
