@@ -17,7 +17,6 @@ from diptych.models.heads import MLP
 from diptych.models.layers.convolutions import Conv2d, Linear, StemPool
 from diptych.models.layers.norms import GroupedBatchNorm, RunningStatistics
 from diptych.models.layers.standardizing import standardized_together
-from diptych.utils import hardware
 
 YES, NO = torch.tensor(True), torch.tensor(False)
 
@@ -31,6 +30,13 @@ def assert_same_function(found, expected, inputs):
     torch.testing.assert_close(found, expected)
     weights = torch.randn_like(found)
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, weights) for y in (found, expected)))
+
+
+def assert_same_on_whole_numbers(found, expected, inputs):
+    assert torch.equal(found.float(), expected)
+    weights = torch.randint_like(expected, -1, 2)
+    gradients = (torch.autograd.grad(y, inputs, weights.to(y.dtype)) for y in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("standardize", [False, True])
@@ -57,11 +63,8 @@ def test_a_convolution_on_short_rows_in_bf16_has_torchs_results_and_gradients(st
     x = torch.randint(-2, 3, (17, 5, *size)).to(torch.bfloat16, memory_format=layout).requires_grad_()
     with mock.patch.object(F, "conv3d", wraps=F.conv3d) as conv3d:
         found = conv(x)
-    expected = F.conv2d(x.float(), conv.weight, None, stride, 1)
-    assert conv3d.called and torch.equal(found.float(), expected)
-    weights = torch.randint_like(expected, -1, 2)
-    gradients = (torch.autograd.grad(y, [x, conv.weight], weights.to(y.dtype)) for y in (found, expected))
-    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert conv3d.called
+    assert_same_on_whole_numbers(found, F.conv2d(x.float(), conv.weight, None, stride, 1), [x, conv.weight])
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -81,19 +84,25 @@ def test_standardizing_convolutions_together_changes_no_result_or_gradient(layou
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize(("stride", "size"), [(2, (2, 2)), (2, (7, 4)), ((1, 3), (3, 8))])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_a_strided_shortcut_is_a_matrix_product_with_torchs_results(precision, stride, size, layout):
+def test_a_strided_shortcut_in_fp32_is_a_matrix_product_with_torchs_results(stride, size, layout):
     conv = Conv2d.adopt(nn.Conv2d(20, 6, 1, stride, bias=False), False).to(memory_format=layout)
-    conv.weight.data.random_(-2, 3)  # small whole numbers, whose sums bf16 holds exactly
-    x = torch.randint(-2, 3, (3, 20, *size)).to(hardware.compute_dtype(precision), memory_format=layout)
-    x.requires_grad_()
-    with mock.patch.object(F, "linear", wraps=F.linear) as linear, hardware.autocast(precision, x.device):
+    x = torch.randn(3, 20, *size).contiguous(memory_format=layout).requires_grad_()
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear:
         found = conv(x)
-    expected = F.conv2d(x.float(), conv.weight, None, stride)
-    assert linear.called and found.dtype == x.dtype and torch.equal(found.float(), expected)
-    weights = torch.randint_like(expected, -1, 2)
-    gradients = (torch.autograd.grad(y, [x, conv.weight], weights.to(y.dtype)) for y in (found, expected))
-    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    assert linear.called
+    assert_same_function(found, F.conv2d(x, conv.weight, None, stride), [x, conv.weight])
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("stride", "size"), [(2, (2, 2)), (2, (7, 4)), ((1, 3), (3, 8))])
+def test_a_strided_shortcut_in_bf16_is_a_matrix_product_with_torchs_results(stride, size, layout):
+    conv = Conv2d.adopt(nn.Conv2d(20, 6, 1, stride, bias=False), False).to(memory_format=layout)
+    conv.weight.data.random_(-2, 3)  # small whole numbers, on which bf16 is exact
+    x = torch.randint(-2, 3, (3, 20, *size)).to(torch.bfloat16, memory_format=layout).requires_grad_()
+    with mock.patch.object(F, "linear", wraps=F.linear) as linear, torch.autocast("cpu", torch.bfloat16):
+        found = conv(x)
+    assert linear.called and found.dtype == torch.bfloat16
+    assert_same_on_whole_numbers(found, F.conv2d(x.float(), conv.weight, None, stride), [x, conv.weight])
 
 
 def narrow_shortcut_gradients():
